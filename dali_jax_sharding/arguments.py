@@ -1,0 +1,20 @@
+"""Checks that several entry points apply to their arguments."""
+
+import operator
+import os
+from typing import Any
+
+
+def integer(name: str, value: Any, *, least: int) -> int:
+    """Returns `value` as an int, refusing floats, booleans and anything below `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    number = operator.index(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, got {number}")
+    return number
+
+
+def usable_cores() -> int:
+    """Counts the cores this process may run on, which a scheduler may set below the host's."""
+    return len(os.sched_getaffinity(0))

@@ -1,0 +1,14 @@
+"""The exceptions that reading data can raise."""
+
+
+class DataError(RuntimeError):
+    """A batch could not be read.
+
+    It is raised at the step it belongs to, after every earlier batch, with its cause chained.
+    `next()` raises it again until `set_state` is called, and `get_state()` still gives the last
+    good position.
+    """
+
+
+class MisfitError(DataError, ValueError):
+    """A wrong argument that shows only once there is data, such as an axis that does not divide."""

@@ -1,0 +1,1 @@
+"""From blocks of rows to `jax.Array`s. Nothing here imports DALI."""

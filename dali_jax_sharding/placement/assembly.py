@@ -1,0 +1,199 @@
+"""Turns one step's blocks into a batch of `jax.Array`s."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dali_jax_sharding import compat
+from dali_jax_sharding.errors import DataError, MisfitError
+from dali_jax_sharding.placement import buffers, report
+from dali_jax_sharding.placement.buffers import DeviceRows, Rows
+from dali_jax_sharding.placement.collate import Collate, PadTo
+from dali_jax_sharding.placement.geometry import Blocks, Route, Shape, Shard, corner, plan_route
+from dali_jax_sharding.placement.layout import Layout
+
+Batch = dict[str, jax.Array]
+
+_MOST_ROUTES = 1024  # shapes may change at every step, and memory must not grow
+
+
+@dataclasses.dataclass(frozen=True)
+class Finish:
+    """What is added to a feed's outputs: the `mask` and `collate` arguments."""
+
+    mask: str | None
+    collate: Mapping[str, Collate]
+    x64: bool = dataclasses.field(default_factory=compat.x64_enabled)
+    """Read on the user's thread, because `enable_x64` does not reach the prefetch thread."""
+
+    def __post_init__(self) -> None:
+        if self.mask is not None and not (isinstance(self.mask, str) and self.mask):
+            raise TypeError(f"mask must be an output's name, such as 'valid'; got {self.mask!r}")
+        if not isinstance(self.collate, Mapping) or not all(
+            isinstance(one, Collate) for one in self.collate.values()
+        ):
+            raise TypeError(
+                "collate must be a dict from output names to pad_to(...) or resize_to(...), "
+                f"got {self.collate!r}"
+            )
+
+    def added_outputs(self, names: Sequence[str], layout: Layout) -> dict[str, str]:
+        """Checks against the feed's outputs, and maps each added one to the one it follows."""
+        added = [] if self.mask is None else [(self.mask, names[0])]
+        for name, collate in self.collate.items():
+            if name not in names:
+                raise ValueError(f"collate names {name!r}, but the outputs are {list(names)}")
+            if isinstance(collate, PadTo):
+                if len(collate.lengths) > 1 and len(layout.processes) > 1:
+                    raise ValueError(
+                        f"pad_to for {name!r} lists several lengths, but no process sees the "
+                        f"whole batch to choose among them; use pad_to({collate.lengths[-1]})"
+                    )
+                if collate.lengths_as:
+                    added.append((collate.lengths_as, name))
+        taken = list(names)
+        for name, _ in added:
+            if name in taken:
+                raise ValueError(
+                    f"there is already an output named {name!r}; give mask or lengths_as "
+                    "another name"
+                )
+            taken.append(name)
+        layout.check_outputs(names, [name for name, _ in added])
+        return dict(added)
+
+
+class Assembler:
+    """Places blocks on devices. The geometry is computed once for each output and shape."""
+
+    def __init__(self, layout: Layout, blocks: Blocks, names: Sequence[str], finish: Finish):
+        self._layout, self._blocks, self._finish = layout, blocks, finish
+        self._first = names[0]
+        self._follows = finish.added_outputs(names, layout)
+        self._routes: dict[tuple[str, int, Shape], Route] = {}
+        self._dtypes: dict[str, tuple[np.dtype, np.dtype]] = {}
+        self.hand_offs: dict[str, list[report.HandOff]] = {}
+        """What happened to the first batch's buffers, by output."""
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """Shields assembly from the calling thread's JAX settings."""
+        with (
+            compat.without_mesh(),
+            compat.enable_x64(self._finish.x64),
+            jax.transfer_guard("allow"),
+        ):
+            yield
+
+    def assemble(self, outputs: Mapping[str, Sequence[Rows]], valid: np.ndarray | None) -> Batch:
+        """Builds a batch from each output's local blocks. Call it inside `context`."""
+        batch = {}
+        for name, blocks in outputs.items():
+            collate = self._finish.collate.get(name)
+            for key, rows in (collate(name, blocks) if collate else {name: blocks}).items():
+                batch[key] = self._place(key, rows)
+        if self._finish.mask:
+            rows_per_block = len(outputs[self._first][0])
+            batch[self._finish.mask] = self.mask(valid, rows_per_block)
+        return batch
+
+    def mask(self, valid: np.ndarray | None, rows: int) -> jax.Array:
+        """Places `(local blocks, rows)` flags, None for all true, like the first output's rows."""
+        if valid is None:
+            valid = np.ones((len(self._blocks.local), rows), bool)
+        return self._place(self._finish.mask or "", list(valid))
+
+    def _place(self, name: str, blocks: Sequence[Rows]) -> jax.Array:
+        sample = buffers.common_shape(name, blocks)
+        route = self._route(name, len(blocks[0]), sample)
+        source, wanted = self._dtype(name, blocks)
+        shape = (len(blocks[0]), *sample)
+        on_host = all(isinstance(rows, np.ndarray | list) for rows in blocks)
+        if all(isinstance(rows, DeviceRows) for rows in blocks) and all(
+            shard.whole_block for shard in route.shards.values()
+        ):
+            shape = route.shard_shape  # adding a stack's axis later would copy
+        originals = [buffers.dense(rows, shape) for rows in blocks]
+        arrays = originals
+        if source != wanted:
+            arrays = [buffers.narrow(name, array, wanted) for array in arrays]
+        placed = _from_host(route, arrays) if on_host else _from_devices(route, arrays)
+        if name and name not in self.hand_offs:
+            measured = report.measure(route, self._blocks, originals, placed)
+            self.hand_offs = {**self.hand_offs, name: measured}  # another thread may be reading
+        return placed
+
+    def _dtype(self, name: str, blocks: Sequence[Rows]) -> tuple[np.dtype, np.dtype]:
+        """Returns an output's type as it arrives, and as JAX will hold it."""
+        if name not in self._dtypes:
+            source = buffers.dtype_of(blocks[0])
+            self._dtypes[name] = source, np.dtype(jax.dtypes.canonicalize_dtype(source))
+        source = self._dtypes[name][0]
+        for rows in blocks:
+            if buffers.dtype_of(rows) != source:
+                raise DataError(
+                    f"output {name!r} comes both as {source} and as {buffers.dtype_of(rows)}; "
+                    "cast it to one type"
+                )
+        return self._dtypes[name]
+
+    def _route(self, name: str, rows: int, sample: Shape) -> Route:
+        route = self._routes.get((name, rows, sample))
+        if route is None:
+            like = self._follows.get(name, self._first)
+            sharding = self._layout.sharding_of(name, 1 + len(sample), like)
+            blocks = dataclasses.replace(self._blocks, rows=rows)
+            try:
+                route = plan_route(sharding, blocks, sample, self._layout.stack)
+            except (ValueError, IndexError, AssertionError) as error:  # JAX raises all three
+                raise MisfitError(
+                    f"output {name!r} of shape {(blocks.batch_size, *sample)} does not divide as "
+                    f"{getattr(sharding, 'spec', sharding)} asks; give each output its own "
+                    f"sharding with a dict: sharding={{{name!r}: ..., ...}}"
+                ) from error
+            if len(self._routes) >= _MOST_ROUTES:
+                self._routes.clear()
+            self._routes[name, rows, sample] = route
+        return route
+
+
+def _from_host(route: Route, blocks: Sequence[Any]) -> jax.Array:
+    def shard_at(index: Any) -> np.ndarray:
+        return shards[corner(index)]
+
+    shards = {key: _host_shard(route, shard, blocks) for key, shard in route.shards.items()}
+    # One batched transfer. It is several times faster than `device_put` followed by
+    # `make_array_from_single_device_arrays`, and like them keeps an aligned buffer on a CPU.
+    return jax.make_array_from_callback(route.shape, route.sharding, shard_at)
+
+
+def _host_shard(route: Route, shard: Shard, blocks: Sequence[np.ndarray]) -> np.ndarray:
+    if len(shard.cuts) == 1:
+        block, index = shard.cuts[0]
+        return blocks[block][index].reshape(route.shard_shape)
+    pieces = [blocks[block][index] for block, index in shard.cuts]
+    joined = buffers.aligned_empty((len(shard.rows), *pieces[0].shape[1:]), pieces[0].dtype)
+    return np.concatenate(pieces, out=joined).reshape(route.shard_shape)
+
+
+def _from_devices(route: Route, blocks: Sequence[Any]) -> jax.Array:
+    """Cuts each piece on the device that has it, then moves all pieces in one call."""
+    pieces, targets, counts = [], [], []
+    for shard in route.shards.values():
+        cut = [blocks[b] if shard.whole_block else blocks[b][index] for b, index in shard.cuts]
+        for device in shard.devices:
+            pieces += cut
+            targets += [device] * len(cut)
+            counts.append(len(cut))
+    moved = iter(jax.device_put(pieces, targets))
+    arrays = []
+    for count in counts:
+        array = jnp.concatenate(list(itertools.islice(moved, count))) if count > 1 else next(moved)
+        arrays.append(array.reshape(route.shard_shape))  # free unless the shape changes
+    return jax.make_array_from_single_device_arrays(route.shape, route.sharding, arrays)

@@ -1,0 +1,121 @@
+"""The forms a block arrives in, and how each becomes one dense array that JAX can hold."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dali_jax_sharding import compat
+from dali_jax_sharding.errors import DataError
+from dali_jax_sharding.placement.geometry import Shape
+
+ALIGNMENT = 64
+"""JAX takes a host buffer without copying only if its address is a multiple of this."""
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceRows:
+    """Rows in device memory that JAX has not seen yet, so that reshaping them is still free."""
+
+    shapes: Sequence[Shape]
+    dtype: np.dtype
+    export: Callable[[Shape], Any]
+    """Returns all rows as one DLPack tensor of the given shape."""
+    export_row: Callable[[int], Any]
+    copy_row: Callable[[int, int], None]
+    """Copies a row to an address on the same device, and waits for the copy."""
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+
+Rows = np.ndarray | list[np.ndarray] | DeviceRows | jax.Array
+"""One block of one output: dense or ragged on the host, or on a device."""
+
+
+def aligned_empty(shape: Shape, dtype: Any) -> np.ndarray:
+    dtype = np.dtype(dtype)
+    raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % ALIGNMENT)
+
+
+def aligned_copy(array: np.ndarray, dtype: Any = None) -> np.ndarray:
+    copy = aligned_empty(array.shape, dtype or array.dtype)
+    copy[...] = array
+    return copy
+
+
+def sample_shapes(rows: Rows) -> Sequence[Shape]:
+    """Lists the shape of every row."""
+    if isinstance(rows, DeviceRows):
+        return rows.shapes
+    if isinstance(rows, list):
+        return [row.shape for row in rows]
+    return [rows.shape[1:]] * len(rows)
+
+
+def dtype_of(rows: Rows) -> np.dtype:
+    return rows[0].dtype if isinstance(rows, list) else rows.dtype
+
+
+def common_shape(name: str, blocks: Sequence[Rows]) -> Shape:
+    """Returns the one shape that all samples of an output have."""
+    shapes: set[Shape] = set()
+    for rows in blocks:
+        if isinstance(rows, np.ndarray):
+            shapes.add(rows.shape[1:])
+        else:
+            shapes.update(sample_shapes(rows))
+    if len(shapes) > 1:
+        shown = ", ".join(map(str, sorted(shapes)[:4])) + (", ..." if len(shapes) > 4 else "")
+        raise DataError(
+            f"output {name!r} is ragged: its samples have the shapes {shown}; give them one "
+            f"shape in the pipeline, or pass collate={{{name!r}: pad_to(...)}} or resize_to(...)"
+        )
+    return shapes.pop()
+
+
+def from_dlpack(tensor: Any) -> jax.Array:
+    """Takes a tensor as it is, 64-bit types included.
+
+    JAX passes its own stream to `__dlpack__`, and DALI makes that stream wait for the data.
+    """
+    with compat.enable_x64(True):
+        return jax.dlpack.from_dlpack(tensor)
+
+
+def dense(rows: Rows, shape: Shape) -> np.ndarray | jax.Array:
+    """Makes equally shaped rows one array, with no copy where they already are one.
+
+    `shape` is `(rows, *sample)`, or has a stack's axis in front of that for `DeviceRows`.
+    """
+    if isinstance(rows, DeviceRows):
+        return from_dlpack(rows.export(shape))
+    if isinstance(rows, list):
+        return np.stack(rows, out=aligned_empty(shape, rows[0].dtype))
+    return rows
+
+
+def narrow(name: str, array: np.ndarray | jax.Array, dtype: np.dtype) -> np.ndarray | jax.Array:
+    """Converts 64-bit values to the 32 bits that JAX uses, which itself wraps them silently."""
+    with compat.enable_x64(True):
+        if array.size and dtype.kind in "iuf":
+            _check_range(name, array, dtype)
+        return aligned_copy(array, dtype) if isinstance(array, np.ndarray) else array.astype(dtype)
+
+
+def _check_range(name: str, array: np.ndarray | jax.Array, dtype: np.dtype) -> None:
+    limits: Any = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    if dtype.kind == "f":  # infinities and NaN survive the conversion
+        xp: Any = np if isinstance(array, np.ndarray) else jnp
+        array = xp.where(xp.isfinite(array), array, 0)
+    for value in (array.min().item(), array.max().item()):
+        if not float(limits.min) <= value <= float(limits.max):
+            raise DataError(
+                f"output {name!r} is {array.dtype} and holds {value}, which does not fit in "
+                f"{dtype}; set jax_enable_x64, or split or rescale the values"
+            )

@@ -1,0 +1,76 @@
+"""What `describe()` shows: where each block's rows went, and whether they were copied."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+
+from dali_jax_sharding.placement.geometry import Blocks, Route, Shard
+
+
+@dataclasses.dataclass(frozen=True)
+class HandOff:
+    """One device's shard of one output."""
+
+    blocks: range
+    rows: range
+    device: str
+    copy: str | None
+    """Why the shard is a copy; None if it is the block's own memory."""
+
+
+def measure(
+    route: Route, blocks: Blocks, sources: Sequence[np.ndarray | jax.Array], placed: jax.Array
+) -> list[HandOff]:
+    """Compares the addresses of the placed shards with those of the blocks they came from."""
+    addresses = {s.device: s.data.unsafe_buffer_pointer() for s in placed.addressable_shards}
+    hand_offs = []
+    for shard in sorted(route.shards.values(), key=lambda shard: shard.rows.start):
+        first, last = shard.cuts[0][0], shard.cuts[-1][0]
+        source = sources[first]
+        start = (
+            source.ctypes.data if isinstance(source, np.ndarray) else source.unsafe_buffer_pointer()
+        )
+        for device in shard.devices:
+            shared = start <= addresses[device] < start + source.nbytes
+            on_host = isinstance(source, np.ndarray)
+            in_reach = device.platform == "cpu" if on_host else device == source.device
+            copy = None if shared else _reason(shard, source.dtype != placed.dtype, in_reach)
+            span = range(blocks.local[first], blocks.local[last] + 1)
+            hand_offs.append(HandOff(span, shard.rows, f"{device.platform}:{device.id}", copy))
+    return hand_offs
+
+
+def _reason(shard: Shard, narrowed: bool, in_reach: bool) -> str:
+    if narrowed:
+        return "narrowed to 32 bits"
+    if len(shard.cuts) > 1:
+        return "concatenated"
+    if not in_reach:
+        return "transferred"
+    return "unaligned" if shard.whole_block else "sliced"
+
+
+def summary(hand_offs: Mapping[str, Sequence[HandOff]]) -> str:
+    """Counts the devices, and the copies of each output."""
+    devices = {one.device for each in hand_offs.values() for one in each}
+    copies = (
+        f"{name!r} {sum(one.copy is not None for one in each)}/{len(each)}"
+        for name, each in hand_offs.items()
+    )
+    return f"{len(devices)} local device(s), shards copied: {', '.join(copies)}"
+
+
+def table(hand_offs: Mapping[str, Sequence[HandOff]]) -> str:
+    lines = [("output", "blocks", "rows", "device", "hand-off")]
+    for name, each in hand_offs.items():
+        for one in each:
+            how = f"copy ({one.copy})" if one.copy else "no copy"
+            lines.append((repr(name), _span(one.blocks), _span(one.rows), one.device, how))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _span(span: range) -> str:
+    return str(span.start) if len(span) == 1 else f"{span.start}-{span[-1]}"
