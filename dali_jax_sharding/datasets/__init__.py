@@ -1,0 +1,1 @@
+"""Datasets that can be read by index: folders, manifests, arrays and caches."""

@@ -1,0 +1,77 @@
+"""What `ImageFolder` and `Manifest` share: a list of files, each with a label."""
+
+import array
+import hashlib
+import operator
+import os
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+Path = str | os.PathLike[str]
+
+
+class Listing:
+    """Collects files, with the hashes that later tell whether they have changed."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.contents = hashlib.blake2b(digest_size=16)
+        self.times = array.array("q")
+
+    def add(self, name: str, status: os.stat_result | None) -> None:
+        """Adds a file by its path below the root. A missing file has no status."""
+        self.names.append(name)
+        self.contents.update(b"%b\0%d\0" % (os.fsencode(name), status.st_size if status else -1))
+        self.times.append(status.st_mtime_ns if status else 0)
+
+
+class LabelledFiles:
+    """A dataset with the fields `"data"`, a file's bytes, and `"label"`, an int32 scalar."""
+
+    def __init__(self, root: str, listing: Listing, labels: Any) -> None:
+        self._root, self._names = root, listing.names
+        self._labels = np.asarray(labels, "<i4")
+        contents = listing.contents.copy()
+        contents.update(self._labels.tobytes())
+        # Copying a dataset to another host keeps its names, sizes and labels, but not its times.
+        self._fingerprint = contents.hexdigest()
+        contents.update(listing.times)
+        self._revision = contents.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {"data": self._bytes(operator.index(index)), "label": self._labels[index]}
+
+    def _path(self, index: int) -> str:
+        return os.path.join(self._root, self._names[index])
+
+    def _bytes(self, index: int) -> np.ndarray:
+        with open(self._path(index), "rb", buffering=0) as file:
+            data = file.read()
+        if not data:
+            raise OSError(f"the file is empty: {self._path(index)!r}")
+        return np.frombuffer(data, np.uint8)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} files in {self._root!r}>"
+
+
+def class_name(text: str) -> str:
+    """Composes accents, which macOS stores apart from their letters."""
+    return unicodedata.normalize("NFC", text)
+
+
+def class_list(classes: Iterable[str]) -> list[str]:
+    """Checks a `classes` argument."""
+    listed = list(classes) if isinstance(classes, Iterable) else []
+    if isinstance(classes, str | set) or not listed or not all(isinstance(c, str) for c in listed):
+        raise TypeError(f"classes must be a list of names, in label order; got {classes!r:.200}")
+    names = [class_name(name) for name in listed]
+    if len(set(names)) < len(names):
+        raise ValueError("classes has a name twice; list each class once")
+    return names

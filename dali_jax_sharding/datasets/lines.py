@@ -1,0 +1,72 @@
+"""Reads a text file of unknown encoding, line by line."""
+
+import codecs
+import re
+from collections.abc import Iterator
+
+LONGEST_LINE = 65_536
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
+
+
+class LineError(ValueError):
+    """A fault at one line of a manifest."""
+
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+def read_lines(path: str, encoding: str | None) -> Iterator[str]:
+    """Yields the lines. With no encoding given: UTF-16 or UTF-32, UTF-8, or else Windows-1252."""
+    chosen = encoding or _wide_encoding(path)
+    first_seen: dict[str, int] = {}
+    number = 0
+    errors = "strict" if chosen else "surrogateescape"
+    with open(path, encoding=chosen or "utf-8", errors=errors) as file:
+        try:
+            while line := file.readline(LONGEST_LINE + 1):
+                number += 1
+                if len(line) > LONGEST_LINE and not line.endswith("\n"):
+                    raise LineError(
+                        number, f"it has over {LONGEST_LINE:,} characters; is this a manifest?"
+                    )
+                if "\0" in line:
+                    raise LineError(number, "it is not text; save it as CSV, or pass encoding=")
+                if not line.isascii():
+                    line = line if chosen else _decode(line, number, first_seen)
+                    line = line.removeprefix("\ufeff")
+                yield line
+        except UnicodeError as error:
+            raise LineError(
+                number + 1, f"from here on it cannot be decoded ({error}); pass encoding="
+            ) from None
+
+
+def _wide_encoding(path: str) -> str | None:
+    with open(path, "rb") as file:
+        start = file.read(256)
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    for encoding, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
+        if start[high::2].count(0) > len(start) // 4 > start[low::2].count(0) * 8:
+            return encoding
+    return None
+
+
+def _decode(line: str, number: int, first_seen: dict[str, int]) -> str:
+    legacy = bool(_NOT_UTF8.search(line))
+    first_seen.setdefault("Windows-1252" if legacy else "UTF-8", number)
+    if len(first_seen) > 1:
+        raise LineError(
+            number,
+            f"line {first_seen['UTF-8']} is UTF-8 and line {first_seen['Windows-1252']} is not; "
+            "save the file in one encoding, or pass encoding=",
+        )
+    return line.encode("utf-8", "surrogateescape").decode("cp1252") if legacy else line
