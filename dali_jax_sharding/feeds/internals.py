@@ -1,0 +1,146 @@
+"""Every use of DALI's private API. `tests/feeds/test_internals.py` holds the contract."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nvidia.dali import Pipeline
+from nvidia.dali.pipeline import _collect_ops
+
+Node = Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    """One operator of a graph."""
+
+    kind: str
+    """The name of its schema, such as `decoders__Image`."""
+    label: str
+    """Its name in `fn`, for messages."""
+    name: str
+    arguments: Mapping[str, Any]
+    """The arguments that are not other operators' outputs."""
+    inputs: tuple[tuple[int, int], ...]
+    """For each input: the operator's place in the list, and which of its outputs."""
+    random: bool
+    stateful: bool
+    call: int
+    """Equal for the operators that one call made for several sets of inputs."""
+    handle: Any
+
+
+def operators(pipeline: Pipeline) -> list[Operator]:
+    """Lists the operators of a pipeline, inputs before their users."""
+    if not pipeline._py_graph_built and pipeline._graph_out:
+        ops = _collect_ops([*_nodes(pipeline._graph_out), *pipeline._sinks])
+    else:
+        ops = pipeline._ops or []  # a deserialised pipeline has none
+    place = {id(op): i for i, op in enumerate(ops)}
+    listed = []
+    for op in ops:
+        schema, given = op._op.schema, op._op._init_args
+        listed.append(
+            Operator(
+                kind=schema.Name(),
+                label=op._op._operator_name().removeprefix("nvidia.dali."),
+                name=op.name,
+                arguments={key: given[key] for key in given if not key.startswith("_")},
+                inputs=tuple((place[id(node.source)], node.index or 0) for node in op.inputs),
+                random=schema.HasRandomStateArg(),
+                stateful=schema.IsStateful(),
+                call=op.relation_id,
+                handle=op,
+            )
+        )
+    return listed
+
+
+def _nodes(outputs: Sequence[Any]) -> list[Node]:
+    return [node for node in outputs if hasattr(node, "source")]
+
+
+def returned(pipeline: Pipeline) -> tuple[Any, ...]:
+    """Gives what the pipeline's function returned, before the graph is built."""
+    return tuple(pipeline._graph_out or ())
+
+
+def set_random_state(operator: Operator, state: Node) -> None:
+    """Makes a random operator take its generator's state from a node at every step."""
+    spec = operator.handle.spec
+    spec.AddArgumentInput("_random_state", state.name, state.ndim, state.dtype, state.layout)
+    operator.handle.inputs.append(state)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """One `external_source`."""
+
+    indexed: bool
+    """It is a function of the position, so a checkpoint can resume it."""
+    endless: bool
+    lends_memory: bool
+    """DALI may pass the source's own buffer on, and the source may then overwrite it."""
+
+
+def sources(pipeline: Pipeline) -> list[Source]:
+    found = []
+    for operator in operators(pipeline):
+        if operator.kind == "ExternalSource":
+            group = getattr(operator.handle, "_group", None)
+            given = getattr(group, "source_desc", None)
+            found.append(
+                Source(
+                    indexed=bool(given and given.kind.name == "CALLABLE" and given.has_inputs),
+                    endless=bool(given and given.cycle in (True, "quiet")),
+                    lends_memory=bool(
+                        getattr(operator.handle._op, "_no_copy", False)
+                        or getattr(group, "parallel", False)
+                    ),
+                )
+            )
+    return found
+
+
+def has_iter_setup(pipeline: Pipeline) -> bool:
+    """Says whether a subclass feeds the pipeline, and so may end its epochs."""
+    return type(pipeline).iter_setup is not Pipeline.iter_setup
+
+
+def has_run(pipeline: Pipeline) -> bool:
+    return pipeline._api_type is not None
+
+
+def is_checkpointing(pipeline: Pipeline) -> bool:
+    return bool(pipeline._enable_checkpointing)
+
+
+def enable_checkpointing(pipeline: Pipeline) -> None:
+    """Turns checkpointing on after the graph is known, but before it is built."""
+    pipeline._enable_checkpointing = True
+
+
+def progress(pipeline: Pipeline) -> tuple[int, int]:
+    """Gives the times its sources have ended, and the batches returned since.
+
+    Both are in every checkpoint, whichever iterator wrote it.
+    """
+    return pipeline._epoch_idx, pipeline._consumer_iter
+
+
+def start_workers(pipeline: Pipeline) -> None:
+    """Starts the processes of `parallel` sources, which must come before any pipeline's build."""
+    if not pipeline._built:
+        pipeline.start_py_workers()
+
+
+def output_gpu(pipeline: Pipeline) -> int | None:
+    """Gives the CUDA ordinal of a built pipeline, unless all its outputs are on the host."""
+    outputs = pipeline._names_and_devices
+    on_host = outputs is not None and all(device == "cpu" for _, device in outputs)
+    return None if on_host else pipeline.device_id
+
+
+def shut_down(pipeline: Pipeline) -> None:
+    """Frees threads and buffers now, though a traceback may still refer to the pipeline."""
+    pipeline._shutdown()

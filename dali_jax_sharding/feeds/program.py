@@ -1,0 +1,72 @@
+"""A dataset and its transform, checked against each other."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+from dali_jax_sharding.datasets.records import Field, Records
+
+Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """What a transform reads and returns. Two traces of one transform are equal."""
+
+    names: tuple[str, ...]
+    passed: Mapping[str, str]
+    """The outputs that are fields as they are, and never enter DALI, with those fields."""
+    fed: Mapping[str, str]
+    """The fields that DALI is given, with the names of their sources."""
+    generators: int = 0
+    operators: tuple[str, ...] = ()
+    signature: str = ""
+    """A hash of the operators, their arguments and their wiring."""
+    opaque: tuple[str, ...] = ()
+    """The operators that run code which the signature does not cover."""
+
+    @property
+    def computed(self) -> list[str]:
+        return [name for name in self.names if name not in self.passed]
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    records: Records
+    fields: Mapping[str, Field]
+    transform: Transform
+    graph: Graph
+
+    @classmethod
+    def plan(
+        cls,
+        records: Records,
+        transform: Transform | None,
+        candidates: Iterable[int],
+        gpu: int | None = None,
+    ) -> Self:
+        """Traces the transform. `candidates` are samples that may be read to find the fields."""
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function or None, got {transform!r:.80}")
+        fields = records.fields(candidates)
+        if not fields:
+            raise ValueError("the dataset's samples have no fields")
+        if transform is None:
+            graph = Graph(tuple(fields), {name: name for name in fields}, {})
+        else:
+            from dali_jax_sharding.feeds import tracing
+
+            _, graph = tracing.trace(transform, fields, batch_size=1, num_threads=1, device_id=gpu)
+        program = cls(records, fields, transform or dict, graph)
+        for name, field in program.needed.items():
+            if field.dtype is None:
+                raise TypeError(
+                    f"field {name!r} is not numeric, so it cannot be an output or an operator's "
+                    "input; pass a transform that leaves it out, or convert it in the dataset"
+                )
+        return program
+
+    @property
+    def needed(self) -> dict[str, Field]:
+        """The fields that are read."""
+        return {name: self.fields[name] for name in (*self.graph.fed, *self.graph.passed.values())}

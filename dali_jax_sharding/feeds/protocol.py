@@ -1,0 +1,91 @@
+"""The contract between the iterator and a source of blocks."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from dali_jax_sharding.placement.buffers import Rows
+from dali_jax_sharding.placement.geometry import Blocks
+
+M = TypeVar("M")
+
+State = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Position(Generic[M]):
+    """The place of a batch in the stream."""
+
+    epoch: int
+    step: int
+    steps: int | None
+    """The length of this epoch, if it is known."""
+    size: int
+    """NVIDIA's `size` for this epoch."""
+    mark: M
+    """What the feed needs to continue from here."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Step(Generic[M]):
+    """This process's part of one batch."""
+
+    outputs: Mapping[str, Sequence[Rows]]
+    """For each output, its local blocks. Nothing may write to them afterwards."""
+    valid: np.ndarray | None
+    """`(local blocks, rows)` flags, false on padding; None when all are true."""
+    after: Position[M]
+    skipped: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The samples that were masked because they are bad, each with the reason."""
+
+
+class Feed(abc.ABC, Generic[M]):
+    """An endless sequence of steps, epoch after epoch, beginning at `start`.
+
+    A feed only moves forward: going elsewhere makes a new one. `read` and `close` belong to the
+    prefetch thread. The other methods are called meanwhile, and use only what never changes.
+    """
+
+    names: tuple[str, ...]
+    blocks: Blocks
+    start: Position[M]
+    endless = False
+    """The first epoch is known never to end."""
+
+    @abc.abstractmethod
+    def read(self) -> Step[M]:
+        """Returns the next step. After an exception it is not called again."""
+
+    @abc.abstractmethod
+    def identity(self) -> State:
+        """Lists what must be equal between processes, and between a state and its iterator."""
+
+    @abc.abstractmethod
+    def save(self, position: Position[M]) -> State:
+        """Returns a state from which `restored` continues at `position`."""
+
+    @abc.abstractmethod
+    def restored(self, states: Sequence[State]) -> "Feed[M]":
+        """Returns a feed that continues from the intact states of one or more processes."""
+
+    @abc.abstractmethod
+    def checkpoints(self, position: Position[M]) -> list[bytes]:
+        """Returns DALI's checkpoint of each pipeline."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Frees the pipelines."""
+
+    def at_epoch(self, epoch: int) -> "Feed[M] | None":
+        """Returns a feed that starts at an epoch, or None if it can only be reached by reading."""
+        return None
+
+    def claims(self) -> Any:
+        """Says, in JSON, which data this process reads."""
+        return None
+
+    def check_claims(self, claims: Sequence[Any]) -> None:
+        """Checks that the claims of all processes fit together."""

@@ -1,0 +1,52 @@
+import functools
+import os
+
+# Before JAX starts. The CPU devices are there on a GPU machine too; only `gpus` uses its GPUs.
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["JAX_PLATFORM_NAME"] = "cpu"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import jax
+import pytest
+
+from tests import data
+
+
+@pytest.fixture(scope="session")
+def reader(tmp_path_factory):
+    """`reader(kind, n)` gives a function that defines that reader and returns the sample ids."""
+
+    @functools.cache
+    def make(kind, n):
+        return data.READERS[kind](tmp_path_factory.mktemp(f"{kind}{n}-"), n)
+
+    return make
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """37 images in three classes. Image i is filled with the value i."""
+    return data.image_folder(tmp_path / "images", 37)
+
+
+@pytest.fixture
+def gpus():
+    try:
+        return jax.devices("gpu")
+    except RuntimeError:
+        pytest.skip("needs a GPU, and JAX with CUDA")
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by the name of each compilation."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details.get("fun_name", event))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.clear_event_listeners()

@@ -1,0 +1,144 @@
+import tracemalloc
+
+import pytest
+
+import dali_jax_sharding as djs
+from tests import data
+
+FILES = ["img/a.png", "img/b c.png", "é.png"]
+EXPECTED = [(0, 2), (1, 0), (2, 11)]
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Reads a manifest, with `{0}` for the first file and so on, into (file, label) pairs."""
+    for i, name in enumerate([*FILES, "a,b.png", "plain"]):
+        data.write(tmp_path / name, bytes([i]))
+
+    def read(text, saved_as="utf-8", **options):
+        path = data.write(tmp_path / "list", text.format(*FILES).encode(saved_as))
+        read.dataset = djs.Manifest(path, **options)
+        return [(sample["data"][0], sample["label"]) for sample in read.dataset]
+
+    return read
+
+
+FORMS = {
+    "bare": "{0},2\n{1},0\n{2},11",
+    "header": "path,label\n{0},2\n{1},0\n{2},11\n",
+    "odd header": "Bild,Klasse\n{0},2\n{1},0\n{2},11\n",
+    "turned": "Class;File Name\n2;{0}\n0;{1}\n11;{2}\n",
+    "turned and bare": "2,{0}\n0,{1}\n11,{2}\n",
+    "tabs": "{0}\t2\n{1}\t0\n{2}\t11\n",
+    "DALI": "{0} 2\n{1} 0\n{2}   11 \n",
+    "DALI with a header": "My list\n\npath label\n{0} 2\n{1} 0\n{2} 11\n",
+    "title": "Export of labels.csv, 2026\n\nsep=,\npath,label\n{0},2\n{1},0\n{2},11\n",
+    "padded title": "Images;;\n;;\nid;path;label\n1;{0};2\n2;{1};0\n3;{2};11\n;;\n",
+    "title and no header": "Training images\n{0},2\n{1},0\n{2},11\n",
+    "extra columns": ',path,note,label\n0,{0},"x, y",2\n1,{1},"two\nlines",0\n2,{2},,11\n',
+    "blank rows": "\n\npath,label\n\n{0},2\n,\n  \n{1},0\n{2},11\n\n",
+    "quotes and spaces": '"path", "label"\n"{0}", "2"\n {1} ,0 \n"{2}" ,11\n',
+    "trailing commas": "{0},2,\n{1},0,\n{2},11,\n",
+    "backslashes": "img\\a.png,2\n.\\img\\b c.png,0\n{2},11\n",
+    "floats": "{0},2.0\n{1},0.000\n{2},1.1e+01\n",
+    "decimal commas": "{0};2,0\n{1};0,0\n{2};011\n",
+    "joined files": "path,label\n{0},2\npath,label\n{1},0\n{2},11\n",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_gives_the_clean_result(form, read):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"):
+        for newline in ("\n", "\r\n", "\r"):
+            assert read(FORMS[form].replace("\n", newline), encoding) == EXPECTED
+    assert read.dataset.classes == [str(label) for label in range(12)]
+
+
+def test_class_names(read):
+    text = "path,label\n{0},sea lion\n{1},ñu\n{2},cat\n"
+    assert read(text, "cp1252") == [(0, 1), (1, 2), (2, 0)]
+    assert read.dataset.classes == ["cat", "sea lion", "ñu"]
+    assert read(text, classes=["ñu", "dog", "cat", "sea lion"]) == [(0, 3), (1, 0), (2, 2)]
+    assert read("{0},1\n{1},0", classes=["cat", "dog"]) == [(0, 1), (1, 0)]
+    assert read("{0},10\n{1},2", classes=["1", "10", "2"]) == [(0, 1), (1, 2)]
+
+
+def test_awkward_paths(read, tmp_path):
+    assert read('"a,b.png",1\nplain,2\n') == [(3, 1), (4, 2)]
+    assert read("a,b.png 1\nplain 2\n") == [(3, 1), (4, 2)]
+    assert read(f"{tmp_path}/plain,1\na.png,2\n", root=tmp_path / "img") == [(4, 1), (0, 2)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "settled_by", "expected"),
+    [
+        ("{0},2,7\n{1},0,8\n", "line 1.*label_column=", {"label_column": 2}, [(0, 7), (1, 8)]),
+        ("path,a,b\n{0},2,7\n", "line 1.*label_column=", {"label_column": "b"}, [(0, 7)]),
+        ("a,b,label\n{0},{1},7\n", "line 1.*path_column=", {"path_column": "b"}, [(1, 7)]),
+        ("Run,2026\n{0},2\n", "line 1.*skip_rows=", {"skip_rows": 1}, [(0, 2)]),
+        ("0,1\n{0},2\n", "line 1.*header=", {"header": True}, [(0, 2)]),
+        ("{0},1\n{1},A\n", "line 2.*'A'.*classes=", {"classes": ["A", "1"]}, [(0, 1), (1, 0)]),
+        ("{0},cat\n{1},Cat\n", "line 2.*case", {"classes": ["cat", "Cat"]}, [(0, 0), (1, 1)]),
+        ("{0}|2\n", "line 1.*delimiter=", {"delimiter": "|"}, [(0, 2)]),
+    ],
+)
+def test_an_ambiguous_file_names_the_line_and_the_argument(
+    text, message, settled_by, expected, read
+):
+    with pytest.raises(ValueError, match=message):
+        read(text)
+    assert read(text, **settled_by) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "lists no file"),
+        ("path,label\n", "lists no file"),
+        ("{0}\n{2}\n", "line 1"),
+        ("{0},1\n{1}\n", "line 2.*lacks a path or a label"),
+        ("{0},1\n{1},\n", "line 2.*lacks"),
+        ("{0},\n{1},1\n{2},1\n", "line 1"),
+        ("{0}\n{1},1\n{2},1\n", "line 1"),
+        ("{0},1\n{1},2\na,b.png,2\n", "line 3.*more than the table's 2 columns"),
+        ("{0},1\nTotal,1\n", "line 2.*'Total' is not a file"),
+        ("{0},1\n{1},2.5\n", "line 2.*not an integer"),
+        ("{0},1\n{1},-1\n", "line 2.*from 0 to 9,999,999"),
+        ("{0},4294967297\n", "line 1.*from 0 to 9,999,999"),
+        ("{0},1e9999\n", "line 1.*from 0 to 9,999,999"),
+        ("{0},1.000\n", "line 1.*thousands"),
+        ('path,label,note\n{0},1,"5 inch\n{1},2,x\n{2},3,y"\n', "line 2.*quote"),
+        ("{0},1\n" + "x" * 70_000, "line 2.*65,536 characters"),
+        ("PK\x03\x04\x00\x00\x01\x02\x03\x04\x05", "line 1.*not text"),
+    ],
+    ids=lambda value: repr(value[:24]),
+)
+def test_a_faulty_file_names_the_line(text, message, read):
+    with pytest.raises(ValueError, match=message):
+        read(text)
+
+
+def test_mixed_encodings_are_refused(tmp_path):
+    path = data.write(tmp_path / "list", "a.png,é\n".encode() + "b.png,é\n".encode("cp1252"))
+    with pytest.raises(ValueError, match="line 1 is UTF-8 and line 2 is not"):
+        djs.Manifest(path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"root": "nowhere"}, {"delimiter": "::"}, {"encoding": "klingon"}, {"label_column": -1}],
+)
+def test_wrong_arguments(options, read):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        read(FORMS["bare"], **options)
+
+
+def test_memory_is_in_proportion_and_a_wrong_root_is_noticed(tmp_path):
+    rows = 20_000
+    (tmp_path / "list").write_text("".join(f"train/{i:08}.jpg,{i % 1000}\n" for i in range(rows)))
+    tracemalloc.start()
+    with pytest.warns(UserWarning, match="none of the files.*root="):
+        dataset = djs.Manifest(tmp_path / "list")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(dataset) == rows and peak < 200 * rows

@@ -1,0 +1,148 @@
+"""The transform of `load`, and its random operators."""
+
+import itertools
+
+import numpy as np
+import pytest
+from nvidia.dali import fn, types
+from nvidia.dali.auto_aug import rand_augment
+
+import dali_jax_sharding as djs
+from tests import data
+from tests.helpers import epochs
+
+DATASET = {"x": np.stack([data.noise(0)] * 8), "text": np.array(["word"] * 8)}
+BOXES = np.float32([[0.1, 0.1, 0.5, 0.5]])
+
+
+def rows(operation, batch_size=8, count=1, **options):
+    def transform(sample):
+        return {"y": operation(fn.reshape(sample["x"], layout="HWC"))}
+
+    batches = epochs(djs.load(DATASET, transform, batch_size=batch_size, **options), count)
+    return np.concatenate([batch["y"] for batch in batches])
+
+
+def foreground(x):
+    return fn.cast(x[:, :, 0] > 200, dtype=types.INT32)
+
+
+RANDOM = {
+    "uniform": lambda x: fn.random.uniform(shape=[70_000]),
+    "normal": lambda x: fn.random.normal(shape=[3]),
+    "beta": lambda x: fn.random.beta(shape=[3]),
+    "choice": lambda x: fn.random.choice(1000, shape=[3]),
+    "coin_flip": lambda x: fn.random.coin_flip(shape=[40]),
+    "gaussian": fn.noise.gaussian,
+    "shot": fn.noise.shot,
+    "salt_and_pepper": fn.noise.salt_and_pepper,
+    "resized_crop": lambda x: fn.random_resized_crop(x, size=8),
+    "crop_generator": lambda x: fn.random_crop_generator(x.shape() * 99)[0],
+    "roi": lambda x: fn.roi_random_crop(
+        x, crop_shape=[9, 9, 3], roi_start=[0, 0, 0], roi_end=[24, 32, 3]
+    ),
+    "bbox": lambda x: fn.random_bbox_crop(
+        types.Constant(BOXES), bbox_layout="xyXY", scaling=[0.3, 1.0], allow_no_crop=False
+    )[0],
+    "pixel": lambda x: fn.segmentation.random_mask_pixel(foreground(x)),
+    "object": lambda x: fn.segmentation.random_object_bbox(foreground(x))[0],
+}
+
+
+@pytest.mark.parametrize("name", RANDOM)
+def test_a_random_operator_depends_on_the_position_alone(name):
+    whole = rows(RANDOM[name])
+    assert len({row.tobytes() for row in whole}) > 6
+    for batch_size in (1, 4):
+        np.testing.assert_array_equal(rows(RANDOM[name], batch_size), whole)
+
+
+def test_operators_rows_epochs_and_seeds_share_no_numbers():
+    def two(x):
+        draws = [fn.random.uniform(range=[0, 2**52], shape=[50], dtype=types.INT64) for _ in "12"]
+        return fn.cat(*(part for draw in draws for part in (draw >> 26, draw & 2**26 - 1)))
+
+    drawn = np.concatenate([rows(two, 4, 3, seed=seed) for seed in (0, 1)]).reshape(-1, 2, 50)
+    numbers = drawn[:, 0].astype(np.int64) << 26 | drawn[:, 1]
+    assert len(np.unique(numbers)) == numbers.size == 4800
+
+
+def test_the_same_seed_or_one_call_gives_the_same_numbers():
+    def crops(x):
+        by_seed = [fn.random_resized_crop(one, size=8, seed=3) for one in (x, fn.copy(x))]
+        by_call = fn.random_resized_crop([x, fn.copy(x)], size=8)
+        return fn.stack(*(fn.cast(crop, dtype=types.UINT8) for crop in (*by_seed, *by_call)))
+
+    y = rows(crops)
+    np.testing.assert_array_equal(y[:, 0], y[:, 1])
+    np.testing.assert_array_equal(y[:, 2], y[:, 3])
+    assert (y[:, 0] != y[:, 2]).any()
+
+
+def draw_then_branch(x):
+    noisy = fn.noise.gaussian(x)
+    if fn.random.coin_flip():
+        x = fn.flip(noisy)
+    return fn.noise.shot(x)
+
+
+def auto_augment(x):
+    return rand_augment.rand_augment(x, n=2, m=9)
+
+
+def branch_then_draw(x):
+    if fn.random.coin_flip():
+        x = fn.noise.gaussian(x)
+    return x
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("operation", [draw_then_branch, auto_augment])
+def test_conditionals_are_keyed_too(operation):
+    whole = rows(operation)
+    assert len({row.tobytes() for row in whole}) > 4
+    np.testing.assert_array_equal(rows(operation, 2), whole)
+
+
+@pytest.mark.parametrize(
+    ("operation", "message"),
+    [
+        (branch_then_draw, "inside an `if`"),
+        (lambda x: fn.permute_batch(x, indices=fn.batch_permutation()), "mixes the rows"),
+        (lambda x: fn.normalize(x, batch=True), "mixes the rows"),
+        (fn.pad, "pad_to"),
+        (lambda x: fn.external_source(lambda: np.ones(8)), "state of its own"),
+        (lambda x, counter=itertools.count(): x + next(counter), "another graph"),  # noqa: B008
+    ],
+)
+def test_a_transform_that_cannot_be_keyed_says_so(operation, message):
+    with pytest.raises(ValueError, match=f"cannot be keyed.*{message}"):
+        rows(operation)
+
+
+def test_a_python_function_runs():
+    inverted = rows(lambda x: fn.python_function(x, function=np.invert), 4)
+    np.testing.assert_array_equal(inverted, ~DATASET["x"])
+
+
+def test_only_the_fields_that_are_used_are_read(folder):
+    dataset = djs.ImageFolder(folder)
+    data.image_path(folder, 0).unlink()
+    batch = next(djs.load(dataset, lambda sample: {"y": sample["label"]}, batch_size=37))
+    assert batch["y"].tolist() == [3 * i // 37 for i in range(37)]
+
+
+@pytest.mark.parametrize(
+    ("transform", "error", "message"),
+    [
+        (None, TypeError, "'text' is not numeric"),
+        (lambda s: {**s, "x": s["x"] + 1}, TypeError, "'text' is not numeric"),
+        (lambda s: {"name": "cat"}, TypeError, "'name' is 'cat', not a DALI node"),
+        (lambda s: s["x"], TypeError, "must return a dict"),
+        (lambda s: {"y": s["image"]}, ValueError, r"'image'.*\['x', 'text'\]"),
+        ("flip", TypeError, "must be a function"),
+    ],
+)
+def test_wrong_transforms(transform, error, message):
+    with pytest.raises(error, match=message):
+        djs.load(DATASET, transform, batch_size=4)
