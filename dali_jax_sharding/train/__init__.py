@@ -1,0 +1,1 @@
+"""Model state on the same mesh as the batches. Nothing here knows of the loader."""

@@ -1,0 +1,75 @@
+"""`init_state`."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+from dali_jax_sharding import compat
+from dali_jax_sharding.train import frameworks, packing
+from dali_jax_sharding.train.packing import Form
+from dali_jax_sharding.train.shardings import Rule, leaf_shardings, require_mesh
+
+
+@dataclasses.dataclass
+class _Traced:
+    """What tracing the user's function showed."""
+
+    graph: Any
+    form: Form
+
+
+def init_state(fn: Callable[..., Any], *args: Any, mesh: Mesh, rules: Iterable[Rule] = ()) -> Any:
+    """Returns `fn(*args)`, computed straight into the shardings that `state_shardings` gives it.
+
+    No device ever holds a sharded leaf whole. `fn` may return any state that `jit_step` takes.
+    Arrays in `args` are traced, and their other leaves are passed as they are.
+    """
+    require_mesh(mesh)
+    # Annotated initialisers fail on Explicit axes. The arrays are relabelled afterwards, for free.
+    auto = Mesh(mesh.devices, mesh.axis_names)
+    leaves, treedef = jax.tree.flatten(args)
+    given = Form(treedef, tuple((i, x) for i, x in enumerate(leaves) if not frameworks.is_array(x)))
+    traces: list[_Traced] = []
+
+    @jax.jit
+    def create(arrays: list[Any]) -> list[Any]:
+        with frameworks.unsharded_creation():
+            state = fn(*given.tree(arrays))
+        graph, (pure,) = packing.split([state], [0] if packing.holds_nnx(state) else [])
+        traces.append(_Traced(graph, Form.of(pure)))
+        arrays = traces[-1].form.arrays(jax.tree.leaves(pure))
+        return [_strongly_typed(array) for array in arrays]
+
+    with compat.use_mesh(None):
+        inputs = [_onto(auto, array) for array in given.arrays(leaves)]
+    with compat.use_mesh(auto):
+        shapes = jax.eval_shape(create, inputs)
+        form = traces[-1].form
+        shardings = form.arrays(leaf_shardings(form.tree(shapes), auto, rules))
+        arrays = jax.jit(create, out_shardings=shardings)(inputs)
+    if mesh != auto:
+        with compat.use_mesh(None):
+            arrays = [_onto(mesh, array) for array in arrays]
+    graph = traces[-1].graph
+    return packing.merge(graph, [form.tree(arrays)], [] if graph is None else [0])[0]
+
+
+def _strongly_typed(value: Any) -> jax.Array:
+    """A weakly typed leaf would change its type in the first step, and compile it twice."""
+    array = jax.numpy.asarray(value)
+    return array.astype(array.dtype) if jax.typeof(array).weak_type else array
+
+
+def _onto(mesh: Mesh, array: Any) -> Any:
+    """Moves a committed array to `mesh`, with its own spec if it is on the same axes."""
+    if not isinstance(array, jax.Array) or not array.committed:
+        return array
+    own = array.sharding
+    same_axes = isinstance(own, NamedSharding) and own.mesh.shape == mesh.shape
+    spec = (
+        own.spec if same_axes and isinstance(own, NamedSharding) else jax.sharding.PartitionSpec()
+    )
+    return jax.device_put(array, NamedSharding(mesh, spec))

@@ -1,0 +1,84 @@
+"""Model state as a flat list of arrays, and back. Flat lists are all that `jax.jit` sees.
+
+A tree's structure can hold functions, and so be different after every trace, and NNX objects
+can share variables, which flattening each on its own would untie.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+
+from dali_jax_sharding.train import frameworks, trees
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """All of a tree but its arrays."""
+
+    treedef: Any
+    static: tuple[tuple[int, Any], ...]
+    """The leaves that are not traced, each with its index."""
+
+    @classmethod
+    def of(cls, tree: Any) -> Self:
+        """Python numbers are traced, except in an Equinox module, where they are settings."""
+        leaves, treedef = jax.tree.flatten(tree)
+        modules = trees.nodes_above(tree, frameworks.is_equinox_module)
+        static = tuple(
+            (i, leaf)
+            for i, (leaf, module) in enumerate(zip(leaves, modules, strict=True))
+            if not frameworks.is_array(leaf)
+            and (module is not None or not isinstance(leaf, int | float | complex))
+        )
+        return cls(treedef, static)
+
+    def arrays(self, leaves: list[Any]) -> list[Any]:
+        """Takes the traced ones from a list with an entry for each leaf."""
+        if not self.static:
+            return leaves
+        skipped = {i for i, _ in self.static}
+        return [leaf for i, leaf in enumerate(leaves) if i not in skipped]
+
+    def tree(self, arrays: Sequence[Any]) -> Any:
+        leaves = list(arrays)
+        for i, leaf in self.static:
+            leaves.insert(i, leaf)
+        return self.treedef.unflatten(leaves)
+
+
+def holds_nnx(tree: Any) -> bool:
+    if frameworks.nnx() is None:
+        return False
+    return any(map(frameworks.is_nnx_object, jax.tree.leaves(tree, frameworks.is_nnx_object)))
+
+
+def split(values: Sequence[Any], live: Sequence[int]) -> tuple[Any, tuple[Any, ...]]:
+    """Replaces the values at `live`, which hold NNX objects, with plain trees of their variables.
+
+    One split covers them all, so a shared variable appears once. Returns its graph too.
+    """
+    if not live:
+        return None, tuple(values)
+    graph, state = frameworks.nnx().split([values[i] for i in live])
+    pure = list(values)
+    for n, i in enumerate(live):
+        pure[i] = state.raw_mapping.get(n, {})
+    return graph, tuple(pure)
+
+
+def variables(pure: Sequence[Any], live: Sequence[int]) -> Any:
+    """Joins what `split` took apart into one `nnx.State`."""
+    return frameworks.nnx().State({n: pure[i] for n, i in enumerate(live)})
+
+
+def merge(graph: Any, pure: Sequence[Any], live: Sequence[int]) -> tuple[Any, ...]:
+    """Undoes `split`, with new objects."""
+    values = list(pure)
+    if live:
+        for i, merged in zip(
+            live, frameworks.nnx().merge(graph, variables(pure, live)), strict=True
+        ):
+            values[i] = merged
+    return tuple(values)

@@ -1,0 +1,159 @@
+"""Conversions between global arrays and the stacks that `jax.pmap` uses, all on the devices."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from dali_jax_sharding import compat, stacks
+from dali_jax_sharding.compat import Device
+from dali_jax_sharding.train import trees
+from dali_jax_sharding.train.packing import Form
+
+
+def to_pmap(tree: Any, devices: Sequence[Device] | None = None) -> Any:
+    """Splits each `(B, ...)` array into a stack `(n, B / n, ...)`, one slice per device.
+
+    `devices` defaults to the local ones, as in `jax.pmap`.
+    """
+    stacked = _stack_sharding(devices)
+    count = len(stacked.device_set)
+
+    def split(name: str, leaf: Any) -> jax.Array:
+        if not np.ndim(leaf) or len(leaf) % count:
+            raise ValueError(
+                f"{name} of shape {np.shape(leaf)} does not split among {count} devices; its "
+                "first axis must be a multiple of that, or use replicate"
+            )
+        shape = (count, len(leaf) // count, *leaf.shape[1:])
+        return _reshaper(shape, stacked)(_move(leaf, stacked))
+
+    return _map(split, tree)
+
+
+def from_pmap(tree: Any, sharding: Sharding | None = None) -> Any:
+    """Joins each stack `(n, b, ...)` into a global `(n * b, ...)` array.
+
+    By default the rows stay on the devices that have them. A `sharding` is cut to each rank.
+    """
+
+    def join(name: str, leaf: Any) -> jax.Array:
+        _require_stack(name, leaf)
+        leaf = jnp.asarray(leaf)
+        shape = (len(leaf) * leaf.shape[1], *leaf.shape[2:]) if leaf.ndim > 1 else leaf.shape
+        shards = sorted(leaf.addressable_shards, key=lambda shard: _span(shard.index[0], leaf)[0])
+        rows = stacks.stack_sharding([shard.device for shard in shards])
+        if all(_span(shard.index[0], leaf) == range(i, i + 1) for i, shard in enumerate(shards)):
+            slices = [s.data.reshape(shape[0] // len(shards), *shape[1:]) for s in shards]
+            joined: jax.Array = jax.make_array_from_single_device_arrays(shape, rows, slices)
+        else:
+            joined = _whole(leaf).reshape(shape)
+        return (
+            joined if sharding is None else _move(joined, compat.fit_to_rank(sharding, len(shape)))
+        )
+
+    return _map(join, tree)
+
+
+def replicate(tree: Any, devices: Sequence[Device] | None = None) -> Any:
+    """Stacks a copy of each array on every device, as `jax.pmap` takes model state."""
+    stacked = _stack_sharding(devices)
+    everywhere = NamedSharding(stacked.mesh, PartitionSpec())
+
+    def copy(name: str, leaf: Any) -> jax.Array:
+        shape = (len(stacked.device_set), *np.shape(leaf))
+        if isinstance(leaf, jax.Array) and leaf.is_fully_replicated:
+            leaf = leaf.addressable_data(0)
+        return _broadcaster(shape, stacked)(_move(leaf, everywhere))
+
+    return _map(copy, tree)
+
+
+def unreplicate(tree: Any) -> Any:
+    """Takes the first slice of each stack, on the device that has it."""
+
+    def first(name: str, leaf: Any) -> Any:
+        _require_stack(name, leaf)
+        if not isinstance(leaf, jax.Array):
+            return leaf[0]
+        shard = min(leaf.addressable_shards, key=lambda shard: _span(shard.index[0], leaf)[0])
+        if shard.data.shape == leaf.shape[1:]:  # older releases' stacks have no axis in a shard
+            return shard.data.copy()
+        data = shard.data if shard.data.shape[1:] == leaf.shape[1:] else _whole(leaf)
+        return _first_slice(data)
+
+    return _map(first, tree)
+
+
+def _map(convert: Callable[[str, Any], Any], tree: Any) -> Any:
+    """Converts the arrays and numbers of a tree."""
+    form = Form.of(tree)
+    named = form.arrays(trees.named_leaves(tree))
+    with compat.without_mesh():
+        return form.tree([convert(trees.join(keys) or "the array", leaf) for keys, leaf in named])
+
+
+def _stack_sharding(devices: Sequence[Device] | None) -> NamedSharding:
+    return stacks.stack_sharding(jax.local_devices() if devices is None else devices)
+
+
+def _require_stack(name: str, leaf: Any) -> None:
+    if not np.ndim(leaf):
+        raise ValueError(f"{name} is a scalar, not a stack with one slice per device")
+
+
+def _span(index: int | slice, leaf: jax.Array) -> range:
+    return range(index, index + 1) if isinstance(index, int) else range(len(leaf))[index]
+
+
+def _move(leaf: Any, sharding: Sharding) -> jax.Array:
+    """Reshards. `device_put` alone goes through the host unless the devices stay the same."""
+    if not isinstance(leaf, jax.Array):
+        return jax.device_put(np.array(leaf, jax.dtypes.result_type(leaf)), sharding)
+    if not leaf.is_fully_addressable:
+        raise ValueError("pmap stacks are local, but this array spans several processes")
+    own = leaf.sharding
+    if own.is_equivalent_to(sharding, leaf.ndim):
+        return jax.device_put(leaf, sharding)
+    if isinstance(own, NamedSharding) and isinstance(sharding, NamedSharding):
+        own_mesh: Any = own.mesh
+        mesh: Any = sharding.mesh
+        if list(own_mesh.devices.flat) == list(mesh.devices.flat):
+            source = jax.device_put(leaf, _on_auto_axes(own))
+            moved = _reshaper(leaf.shape, _on_auto_axes(sharding))(source)
+            return jax.device_put(moved, sharding)
+    return jax.device_put(_whole(leaf), sharding)
+
+
+def _on_auto_axes(sharding: NamedSharding) -> NamedSharding:
+    mesh: Any = sharding.mesh
+    return NamedSharding(jax.sharding.Mesh(mesh.devices, mesh.axis_names), sharding.spec)
+
+
+def _whole(leaf: jax.Array) -> jax.Array:
+    """Gathers an array onto one of its devices."""
+    if not leaf.is_fully_replicated:
+        mesh = getattr(leaf.sharding, "mesh", None)
+        if mesh is None:
+            mesh = stacks.stack_sharding([shard.device for shard in leaf.addressable_shards]).mesh
+        leaf = _reshaper(leaf.shape, NamedSharding(mesh, PartitionSpec()))(leaf)
+    return leaf.addressable_data(0)
+
+
+@functools.lru_cache(256)
+def _reshaper(shape: tuple[int, ...], sharding: Sharding) -> Callable[[Any], jax.Array]:
+    return jax.jit(lambda array: array.reshape(shape), out_shardings=sharding)
+
+
+@functools.lru_cache(256)
+def _broadcaster(shape: tuple[int, ...], sharding: Sharding) -> Callable[[Any], jax.Array]:
+    return jax.jit(lambda array: jnp.broadcast_to(array, shape), out_shardings=sharding)
+
+
+@jax.jit
+def _first_slice(array: jax.Array) -> jax.Array:
+    return array[0]

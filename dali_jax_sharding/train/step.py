@@ -1,0 +1,218 @@
+"""`jit_step`."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from dali_jax_sharding import arguments, compat
+from dali_jax_sharding.train import donation, frameworks, meshes, packing
+from dali_jax_sharding.train.program import Options, Program
+from dali_jax_sharding.train.shardings import require_mesh
+from dali_jax_sharding.train.signature import Roles
+
+_MOST_PROGRAMS = 256
+_sharding_of = operator.attrgetter("sharding")
+
+
+def jit_step(
+    fn: Callable[..., Any] | None = None,
+    *,
+    mesh: Mesh | None = None,
+    states: int = 1,
+    update: bool = True,
+    donate: bool = True,
+    constrain: bool | Callable[[tuple[Any, ...]], Sequence[Any]] = True,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+    donate_argnums: int | Iterable[int] = (),
+) -> Any:
+    """Jits `fn(*states, *rest)` so that its state keeps its shardings and its memory.
+
+    A state is a pytree (Optax state, a Linen `TrainState`, an Equinox module) or an NNX object.
+    `fn` returns the new value of each state that is not NNX, then any other results. NNX objects
+    are updated in place, and references shared between them survive. The wrapper returns what
+    `fn` returns, and has `.lower(...)` like a jitted function.
+
+    Args:
+        fn: the step. Without it, this returns a decorator.
+        mesh: where unplaced state goes, following its Flax annotation or else replicated. By
+            default the mesh of the arguments; with no mesh anywhere this is a plain `jit`.
+        states: how many of the first arguments are state.
+        update: False for a step that only reads its state, which is then neither returned nor
+            donated.
+        donate: whether the new state reuses the old one's memory, which deletes the old one.
+        constrain: True makes state leave with the sharding it came with. A function maps the
+            tuple of states to a constrained tuple, on entry and on exit. False leaves it to the
+            compiler, which may change shardings and then compile again.
+        static_argnums: as for `jax.jit`, counting from the first state.
+        static_argnames: as for `jax.jit`.
+        donate_argnums: other arguments to donate.
+    """
+    if mesh is not None:
+        require_mesh(mesh)
+    if not isinstance(constrain, bool) and not callable(constrain):
+        raise TypeError(f"constrain must be True, False or a function, got {constrain!r:.80}")
+    count = arguments.integer("states", states, least=0)
+    listed: list[Any] = [
+        given if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
+        for given in (static_argnums, static_argnames, donate_argnums)
+    ]
+
+    def decorate(function: Callable[..., Any]) -> Step:
+        if not callable(function):
+            raise TypeError(f"jit_step needs a function, got {function!r:.80}")
+        roles = Roles.of(function, count, *listed)
+        return Step(Options(function, roles, mesh, update, update and donate, constrain))
+
+    return decorate if fn is None else decorate(fn)
+
+
+@dataclasses.dataclass(slots=True)
+class _Call:
+    program: Program
+    states: tuple[Any, ...]
+    arrays: list[Any]
+    donated: list[Any]
+    kept: list[Any]
+
+
+class Step:
+    """What `jit_step` returns."""
+
+    def __init__(self, options: Options) -> None:
+        functools.update_wrapper(self, options.fn, updated=())
+        self._options = options
+        self._programs: dict[Any, Program] = {}
+        self._plain: set[Any] = set()  # the structures that are known to hold no NNX object
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self._prepare(args, kwargs)
+        return self._run(call.program.jitted, call)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def lower(self, *args: Any, **kwargs: Any) -> "_Lowered":
+        """Lowers the step, for arrays or `jax.ShapeDtypeStruct`s. Nothing is donated."""
+        call = self._prepare(args, kwargs)
+        return _Lowered(self, _noting(call.program.jitted.lower, call))
+
+    def _holds_nnx(self, tree: Any) -> bool:
+        if frameworks.is_nnx_object(tree):
+            return True
+        if frameworks.nnx() is None:
+            return False
+        structure = jax.tree.structure(tree)
+        if structure not in self._plain:
+            if packing.holds_nnx(tree):
+                return True
+            if len(self._plain) >= _MOST_PROGRAMS:
+                self._plain.clear()
+            self._plain.add(structure)
+        return False
+
+    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Call:
+        options = self._options
+        states, rest = options.roles.sort(args, kwargs)
+        live = tuple(
+            i
+            for i, state in enumerate(states)
+            if frameworks.is_nnx_variable(state) or self._holds_nnx(state)
+        )
+        graph, pure = packing.split(states, live)
+        others, others_def = jax.tree.flatten((rest.donated, rest.kept))
+        fixed = (graph, live, tuple(rest.static), tuple(rest.donated_slots + rest.kept_slots))
+        fixed_key = (*fixed, others_def, _traits(others, exact=False), compat.context_mesh())
+        while True:  # twice if the state must first be placed
+            leaves, treedef = jax.tree.flatten(pure)
+            key = (fixed_key, treedef, _traits(leaves, exact=True))
+            try:
+                program = self._programs.get(key)
+            except TypeError as error:
+                raise TypeError(
+                    f"static arguments, and leaves that are not arrays, must be hashable: {error}"
+                ) from None
+            if program is None:
+                self._refuse_stray_nnx({**rest.traced(), **{s: v for s, _, v in rest.static}})
+                if len(self._programs) >= _MOST_PROGRAMS:
+                    self._programs.clear()
+                program = self._programs.setdefault(key, Program(options, graph, pure, live, rest))
+            arrays = program.form.arrays(leaves)
+            if not program.targets:
+                return _Call(program, states, arrays, rest.donated, rest.kept)
+            pure = program.form.tree(meshes.place(arrays, program.targets))
+
+    def _refuse_stray_nnx(self, rest: Mapping[Any, Any]) -> None:
+        for slot, value in rest.items():
+            if packing.holds_nnx(value):
+                raise TypeError(
+                    f"{self._options.roles.name(slot)!r} is an NNX object but not state, so its "
+                    "updates would be lost; put it among the first arguments and raise states="
+                    f"{self._options.roles.states}"
+                )
+
+    def _run(self, executable: Callable[..., Any], call: _Call) -> Any:
+        donate = self._options.donate
+        if call.donated or (
+            donate and (call.program.lookalikes or not donation.is_remembered(call.arrays))
+        ):
+            given = (call.arrays if donate else [], call.donated)
+            leaves, treedef = jax.tree.flatten(given)
+            kept = jax.tree.leaves(([] if donate else call.arrays, call.kept))
+            arrays, call.donated = jax.tree.unflatten(treedef, donation.unshare(leaves, kept))
+            call.arrays = arrays if donate else call.arrays
+        arrays, result = _noting(executable, call)
+        if donate:
+            donation.remember(arrays)
+        return call.program.finish(call.states, arrays, result)
+
+
+def _traits(leaves: list[Any], *, exact: bool) -> tuple[Any, ...]:
+    """Lists what, besides structure, decides the program: shardings, and `exact` other leaves."""
+    try:
+        return tuple(map(_sharding_of, leaves))
+    except AttributeError:
+        return tuple(
+            getattr(leaf, "sharding", None)
+            or (type(leaf), leaf if exact and not frameworks.is_array(leaf) else None)
+            for leaf in leaves
+        )
+
+
+def _noting(function: Callable[..., Any], call: _Call) -> Any:
+    try:
+        return function(call.arrays, call.donated, call.kept)
+    except Exception as error:
+        if type(error).__name__ == "ShardingTypeError":
+            error.add_note(
+                "This mesh has Explicit axes, on which every operation must say how its result "
+                "is sharded. To leave that to the compiler, build the mesh with "
+                "axis_types=(jax.sharding.AxisType.Auto,) * the number of axes."
+            )
+        raise
+
+
+class _Stage:
+    """One of `jax.stages`' objects, with all its attributes."""
+
+    def __init__(self, step: Step, stage: Any) -> None:
+        self._step, self._stage = step, stage
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stage, name)
+
+
+class _Lowered(_Stage):
+    def compile(self, *args: Any, **kwargs: Any) -> "_Compiled":
+        return _Compiled(self._step, self._stage.compile(*args, **kwargs))
+
+
+class _Compiled(_Stage):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the compiled step, on the same arguments as the step itself."""
+        return self._step._run(self._stage, self._step._prepare(args, kwargs))
