@@ -1,0 +1,76 @@
+"""Saves an iterator with the model, as one item of an Orbax checkpoint. Needs the `orbax` extra."""
+
+import dataclasses
+import json
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from dali_jax_sharding.feeds.protocol import State
+from dali_jax_sharding.iterator import ShardedIterator
+
+__all__ = ["IteratorRestore", "IteratorSave"]
+
+
+class _IteratorHandler(ocp.AsyncCheckpointHandler):
+    """Each process writes its own state, and each reads them all."""
+
+    @classmethod
+    def typestr(cls) -> str:
+        return "dali_jax_sharding.orbax.iterator"  # stored in checkpoints, so it must not change
+
+    async def async_save(self, directory: Any, args: "IteratorSave") -> list[Any]:
+        state = args.iterator.get_state()  # now: training goes on during the write
+
+        async def write() -> None:
+            _write(directory, state)
+
+        # Orbax creates the directory in the background, and this kind of future waits for that.
+        return [ocp.future.CommitFutureAwaitingContractedSignals(write(), name="iterator")]
+
+    def save(self, directory: Any, args: "IteratorSave") -> None:
+        _write(directory, args.iterator.get_state())
+
+    def restore(self, directory: Any, args: "IteratorRestore | None" = None) -> Any:
+        try:
+            states = [json.loads(path.read_text()) for path in directory.glob("process_*.json")]
+        except ValueError as error:
+            raise ValueError(f"an iterator state in {directory} is damaged: {error}") from error
+        if not states:
+            raise ValueError(f"{directory} holds no iterator state; check the item's name")
+        if args is None or args.iterator is None:
+            return states
+        args.iterator.set_state(states)
+        return args.iterator
+
+
+def _write(directory: Any, state: State) -> None:
+    (directory / f"process_{jax.process_index()}.json").write_text(json.dumps(state))
+
+
+@ocp.args.register_with_handler(_IteratorHandler, for_save=True)
+@dataclasses.dataclass
+class IteratorSave(ocp.args.CheckpointArgs):
+    """Saves the position that `iterator` has when `save` is called."""
+
+    iterator: ShardedIterator
+
+    def __post_init__(self) -> None:
+        # An iterator that cannot resume fails here, before Orbax has begun to write.
+        if self.iterator.get_state()["made_by"] == "pipelines":
+            raise ValueError(
+                "IteratorRestore could not rebuild pipelines that you built; use data_iterator or "
+                "load, or save checkpoints() yourself"
+            )
+
+
+@ocp.args.register_with_handler(_IteratorHandler, for_restore=True)
+@dataclasses.dataclass
+class IteratorRestore(ocp.args.CheckpointArgs):
+    """Restores `iterator` in place, on any mesh and process count.
+
+    With no iterator, the item is restored as the list of states that `set_state` takes.
+    """
+
+    iterator: ShardedIterator | None = None
