@@ -28,7 +28,6 @@ reshard = _first("jax.sharding.reshard", "jax.experimental.shard.reshard")
 single_device_sharding = _first(
     "jax.sharding.make_single_device_sharding", "jax.sharding.SingleDeviceSharding"
 )
-use_abstract_mesh = _first("jax.sharding.use_abstract_mesh", "jax._src.mesh.use_abstract_mesh")
 
 
 def x64_enabled() -> bool:
@@ -49,6 +48,16 @@ def use_mesh(mesh: Mesh | None) -> Iterator[None]:
             yield
         finally:
             set_mesh(previous)
+
+
+@contextlib.contextmanager
+def use_mesh_in_trace(mesh: Mesh) -> Iterator[None]:
+    """Gives bare `PartitionSpec`s their mesh inside `jit`, where `set_mesh` is not allowed."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mesh_lib.use_abstract_mesh(mesh.abstract_mesh))
+        if not hasattr(jax, "set_mesh"):  # these releases ignore an abstract mesh on its own
+            stack.enter_context(_first("jax._src.sharding_impls._internal_use_concrete_mesh")(mesh))
+        yield
 
 
 def context_mesh() -> Mesh | None:

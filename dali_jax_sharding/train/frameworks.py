@@ -35,8 +35,12 @@ def is_nnx_variable(node: Any) -> bool:
 
 def is_box(node: Any) -> bool:
     """Says whether a node wraps one value with Flax's metadata."""
+    return is_nnx_variable(node) or is_linen_box(node)
+
+
+def is_linen_box(node: Any) -> bool:
     meta = sys.modules.get("flax.core.meta")
-    return is_nnx_variable(node) or (meta is not None and isinstance(node, meta.AxisMetadata))
+    return meta is not None and isinstance(node, meta.AxisMetadata) and not is_nnx_variable(node)
 
 
 def is_optimizer_state(node: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import AxisType, Mesh
 
 from dali_jax_sharding import compat
 from dali_jax_sharding.train import donation, frameworks, meshes, packing, results, signature, trees
@@ -53,11 +53,11 @@ class Program:
             for name, tree in (*zip(self._names, pure, strict=True), *others.items())
             for keys, leaf in trees.named_leaves(tree)
         ]
-        self._mesh = meshes.common_mesh(options.mesh, named)
+        mesh = meshes.common_mesh(options.mesh, named)
         arrays = self.form.arrays(jax.tree.leaves(pure))
         self.targets: list[Any] = []
-        if self._mesh is not None and not all(map(meshes.is_placed, arrays)):
-            defaults = self.form.arrays(leaf_shardings(pure, self._mesh, ()))
+        if mesh is not None and not all(map(meshes.is_placed, arrays)):
+            defaults = self.form.arrays(leaf_shardings(pure, mesh, ()))
             pairs = zip(arrays, defaults, strict=True)
             self.targets = [None if meshes.is_placed(x) else default for x, default in pairs]
         kinds = {donation.kind(x) for x in arrays if isinstance(x, jax.Array)}
@@ -70,9 +70,14 @@ class Program:
             kept = [x.sharding if meshes.is_placed(x) else None for x in arrays]
             shardings["out_shardings"] = (kept, None)
 
+        context = mesh
+        # Under a mesh, a Linen box constrains its value as it opens, which Explicit axes refuse.
+        boxed = any(map(frameworks.is_linen_box, jax.tree.leaves(pure, frameworks.is_linen_box)))
+        if mesh and boxed and AxisType.Explicit in mesh.axis_types:
+            context = None
+
         def run(arrays: list[Any], donated: list[Any], others: list[Any]) -> tuple[list[Any], Any]:
-            mesh = self._mesh
-            with compat.use_abstract_mesh(mesh.abstract_mesh) if mesh else contextlib.nullcontext():
+            with compat.use_mesh_in_trace(context) if context else contextlib.nullcontext():
                 return self._trace(arrays, donated + others)
 
         run.__name__ = getattr(options.fn, "__name__", "step")  # for profiles and compiler logs

@@ -96,9 +96,8 @@ def branch_then_draw(x):
     return x
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("operation", [draw_then_branch, auto_augment])
-def test_conditionals_are_keyed_too(operation):
+def test_conditionals_are_keyed_too(operation, recwarn):  # DALI's policies use deprecated names
     whole = rows(operation)
     assert len({row.tobytes() for row in whole}) > 4
     np.testing.assert_array_equal(rows(operation, 2), whole)

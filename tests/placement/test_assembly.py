@@ -1,6 +1,5 @@
 """Global arrays and stacks, against NumPy slices of the same data."""
 
-import contextlib
 
 import jax
 import numpy as np
@@ -99,10 +98,10 @@ def test_one_sharding_per_output():
     assert_holds(batch["y"], Y[0])
 
 
+@pytest.mark.filterwarnings("ignore:.*PositionalSharding")
 @pytest.mark.parametrize("shape", [(8,), (4, 2), (4, 1, 2)])
 def test_positional_sharding(shape):
-    with pytest.warns() if jax.__version__ == "0.6.2" else contextlib.nullcontext():
-        positional = getattr(jax.sharding, "PositionalSharding", None)
+    positional = getattr(jax.sharding, "PositionalSharding", None)
     if positional is None:
         pytest.skip("this JAX has no PositionalSharding")
     batch = next(iterate(4, sharding=positional(jax.devices()[::-1]).reshape(shape)))

@@ -91,7 +91,9 @@ class Net(nnx.Module):
         self.last = nnx.Linear(32, 4, rngs=rngs)
 
     def __call__(self, x):
-        return self.last(self.dropout(jnp.tanh(self.norm(self.first(x)))))
+        hidden = jnp.tanh(self.norm(self.first(x)))
+        # On JAX 0.6.2, Flax's Dropout cannot take rows that are sharded on an Explicit axis.
+        return self.last(hidden * self.dropout(jnp.ones(hidden.shape)))
 
 
 class Probe(nnx.Module):
