@@ -5,6 +5,7 @@ import codecs
 import functools
 import os
 import stat
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -116,6 +117,8 @@ class Manifest(LabelledFiles):
 
     def _find(self, written: str) -> tuple[str, os.stat_result | None]:
         """Looks for a file as it is written, then with a Windows path's backslashes turned."""
+        if not written.isascii() and sys.getfilesystemencoding() == "ascii":
+            written = os.fsdecode(written.encode())  # a job's locale may be unset; names are UTF-8
         for name in dict.fromkeys((written, written.replace("\\", "/"))):
             try:
                 status = os.stat(os.path.join(self._root, name))

@@ -195,9 +195,12 @@ class _Sniffer:
         (number, above), below = top[first - 1], top[first][1]
         as_wide = _filled(above) >= _filled(below)
         numbers = any(a.isdigit() and b.isdigit() for a, b in zip(above, below, strict=False))
-        if any(map(self._is_path, above)) or (
-            as_wide and (hints.header is False or (numbers and hints.header is None))
-        ):
+        if any(map(self._is_path, above)):
+            raise LineError(
+                number,
+                f"{above!r:.200} has no label; mend the row, or if it is a title pass skip_rows=",
+            )
+        if as_wide and (hints.header is False or (numbers and hints.header is None)):
             raise LineError(
                 number,
                 f"{above!r:.200} could be a title, a header or a damaged row; mend it, or pass "

@@ -32,6 +32,12 @@ class Task:
     """Held until `finish`, because a block is read before the previous one is delivered."""
 
 
+def reason(fault: DataError) -> str:
+    """Says why one sample failed, without naming it."""
+    cause = fault.__cause__
+    return f"{type(cause).__name__}: {cause}" if isinstance(fault, SampleError) else str(fault)
+
+
 class Lane:
     """Takes each task through `read`, `start` and `finish`. Only reading may run ahead."""
 
@@ -77,31 +83,29 @@ class Lane:
                 raise
             failure = error
         bad = {}
-        for row, fault in self.faults(task):
+        for row, fault in self._faults(task):
             if not skip:
                 name = self._program.records.name(task.indices[row])
                 raise DataError(f"cannot transform {name}: {fault}") from fault.__cause__
-            cause = fault.__cause__
-            bad[row] = (
-                f"{type(cause).__name__}: {cause}" if isinstance(fault, SampleError) else str(fault)
-            )
+            bad[row] = reason(fault)
         if not skip:
             raise failure
         indices = task.indices.copy()
         if bad:
             indices[list(bad)] = self._stand_in
         # Every good row keeps its position, and therefore its random numbers.
-        return self._run(indices, task.epoch, task.position), bad
+        return self.run(indices, task.epoch, task.position), bad
 
-    def faults(self, task: Task) -> Iterator[tuple[int, DataError]]:
+    def _faults(self, task: Task) -> Iterator[tuple[int, DataError]]:
         """Tries each row alone, since DALI does not say which one failed."""
         for row in range(len(task.indices)):
             try:
-                self._run(task.indices[row : row + 1], task.epoch, task.position + row)
+                self.run(task.indices[row : row + 1], task.epoch, task.position + row)
             except DataError as error:
                 yield row, error
 
-    def _run(self, indices: np.ndarray, epoch: int, position: int) -> dict[str, Rows]:
+    def run(self, indices: np.ndarray, epoch: int = 0, position: int = 0) -> dict[str, Rows]:
+        """Takes some samples through the lane, and raises if any is bad."""
         return self._outputs(self.start(self.read(indices, epoch, position)))
 
     def _outputs(self, task: Task) -> dict[str, Rows]:
@@ -121,7 +125,7 @@ class Lane:
         tries = Order(size, 0).take(0, 0, min(size, _STAND_IN_TRIES))
         for index in tries:
             try:
-                self._run(np.array([index]), 0, 0)
+                self.run(np.array([index]))
             except DataError as error:
                 failure = error
             else:

@@ -1,0 +1,44 @@
+"""The command line. Each command is a module, imported only when it runs, so `--help` is quick."""
+
+import importlib
+import os
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+
+from dali_jax_sharding.cli.output import plain
+from dali_jax_sharding.cli.parser import PROGRAM, make_parser
+
+_ARGUMENT = re.compile(r"\b(root|classes|delimiter|encoding|skip_rows|header|\w+_column)=")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 if all is well, 1 for bad data or a failed check, and 2 for a wrong request."""
+    options = make_parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where, **more: _say("warning", message)
+            if getattr(options, "cpu_devices", None):
+                importlib.import_module("jax").config.update(
+                    "jax_num_cpu_devices", options.cpu_devices
+                )
+            return importlib.import_module(f"{__name__}.{options.command}").run(options)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except ImportError as error:
+        extra = options.command if error.name in ("PIL", "sklearn", "optax") else None
+        _say("error", f'{error}; in a clone, run: pip install ".[{extra}]"' if extra else error)
+        return 2
+    except (ValueError, TypeError, OSError, RuntimeError) as error:
+        _say("error", error)
+        return 1 if isinstance(error, RuntimeError) else 2  # a DataError is a RuntimeError
+
+
+def _say(kind: str, message: object) -> None:
+    """Prints one line, with `Manifest`'s arguments spelt as the flags that stand for them."""
+    line = _ARGUMENT.sub(lambda match: "--" + match[1].replace("_", "-") + " ", str(message))
+    print(f"{PROGRAM}: {kind}: {plain(' '.join(line.split()))}", file=sys.stderr)

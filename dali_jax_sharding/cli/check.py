@@ -1,0 +1,102 @@
+"""`check`: decode every file."""
+
+import argparse
+import collections
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from nvidia.dali import fn
+
+from dali_jax_sharding import arguments
+from dali_jax_sharding.cli import inputs
+from dali_jax_sharding.cli.output import columns
+from dali_jax_sharding.datasets.records import as_records
+from dali_jax_sharding.errors import DataError
+from dali_jax_sharding.feeds.lane import Lane, reason
+from dali_jax_sharding.feeds.program import Program
+from dali_jax_sharding.progress import Progress
+
+_ROWS = 32
+_CLASSES_SHOWN = 40
+
+
+def _shape(sample: dict[str, Any]) -> dict[str, Any]:
+    return {"shape": fn.decoders.image(sample["data"]).shape()}
+
+
+@contextlib.contextmanager
+def _decoders_silenced() -> Iterator[None]:
+    """The decoders write to standard error themselves, and never name the file."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def _decode_all(dataset: Any) -> tuple[collections.Counter[tuple[int, int]], list[dict[str, str]]]:
+    """Returns how many images have each width and height, and the bad files."""
+    records = as_records(dataset)
+    lane = Lane(Program.plan(records, _shape, ()), rows=_ROWS, threads=arguments.usable_cores())
+    sizes: collections.Counter[tuple[int, int]] = collections.Counter()
+    bad = []
+
+    def decode(indices: np.ndarray) -> None:
+        try:
+            shapes = np.asarray(lane.run(indices)["shape"])
+        except DataError as fault:
+            if len(indices) == 1:
+                bad.append({"path": records.name(indices[0]), "reason": reason(fault)})
+            else:
+                for half in np.array_split(indices, 2):
+                    decode(half)
+        else:
+            sizes.update((width, height) for height, width, _ in shapes.tolist())
+
+    with contextlib.closing(lane), Progress("Decoding", records.size) as progress:
+        for start in range(0, records.size, _ROWS):
+            indices = np.arange(start, min(start + _ROWS, records.size))
+            with _decoders_silenced():
+                decode(indices)
+            progress.advance(len(indices))
+    return sizes, bad
+
+
+def run(options: argparse.Namespace) -> int:
+    dataset = inputs.open_dataset(options)
+    sizes, bad = _decode_all(dataset)
+    counts = np.bincount(dataset._labels, minlength=len(dataset.classes)).tolist()
+    classes = dict(zip(dataset.classes, counts, strict=True))
+    each = np.array(list(sizes.elements())).reshape(-1, 2)
+    spread = {
+        side: dict(
+            zip(("min", "median", "max"), map(int, np.percentile(v, [0, 50, 100])), strict=True)
+        )
+        for side, v in zip(("width", "height"), each.T, strict=True)
+        if len(v)
+    }
+    common = {f"{width}x{height}": count for (width, height), count in sizes.most_common(5)}
+    if options.json:
+        figures = {**spread, "distinct": len(sizes), "most_common": common}
+        print(json.dumps({"files": len(dataset), "bad": bad, "classes": classes, "sizes": figures}))
+        return int(bool(bad))
+    print(f"{len(dataset):,} files in {len(classes):,} classes, {len(bad):,} bad")
+    print("Classes\n" + columns(list(classes.items())[:_CLASSES_SHOWN]))
+    if len(classes) > _CLASSES_SHOWN:
+        print(f"  and more, with {min(counts):,} to {max(counts):,} files; --json lists them all")
+    if sizes:
+        rows = [(side, *values.values()) for side, values in spread.items()]
+        print(f"Sizes ({len(sizes):,} distinct)\n" + columns([("", "min", "median", "max"), *rows]))
+        print("Most common sizes\n" + columns(common.items()))
+    if bad:
+        print("Bad files\n" + columns(tuple(one.values()) for one in bad))
+    return int(bool(bad))

@@ -1,0 +1,53 @@
+"""What several commands start from: the dataset, the devices and the standard transform."""
+
+import argparse
+import importlib.util
+import os
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from nvidia.dali import fn
+
+from dali_jax_sharding.builders import decoder_device
+from dali_jax_sharding.datasets.folder import ImageFolder
+from dali_jax_sharding.datasets.manifest import Manifest
+from dali_jax_sharding.placement.collate import resize_to
+
+_MANIFEST_FLAGS = "root delimiter encoding skip_rows header path_column label_column".split()
+
+
+def open_dataset(options: argparse.Namespace) -> ImageFolder | Manifest:
+    given = {k: v for k, v in vars(options).items() if k in _MANIFEST_FLAGS and v is not None}
+    if not os.path.exists(options.data):
+        raise ValueError(f"{options.data!r} does not exist; give a folder or a manifest")
+    if not os.path.isdir(options.data):
+        return Manifest(options.data, classes=options.classes, **given)
+    if given:
+        raise ValueError(f"{next(iter(given))}= is for a manifest, and DATA is a folder")
+    return ImageFolder(options.data, classes=options.classes)
+
+
+def over_local_devices() -> NamedSharding:
+    return NamedSharding(Mesh(np.array(jax.local_devices()), ("data",)), PartitionSpec("data"))
+
+
+def default_batch_size(per_device: int, least: int) -> int:
+    devices = jax.local_device_count()
+    return devices * max(per_device, -(-least // devices))
+
+
+def training_transform(size: int) -> dict[str, Any]:
+    """Returns `load`'s arguments for a random crop, a resize and a flip, in their fastest form."""
+    on_host = jax.default_backend() != "gpu" and importlib.util.find_spec("cv2") is not None
+
+    def transform(sample: dict[str, Any]) -> dict[str, Any]:
+        image = fn.decoders.image_random_crop(sample["data"], device=decoder_device())
+        image = image if on_host else fn.resize(image, size=[size, size])
+        return {"image": fn.flip(image, horizontal=fn.random.coin_flip()), "label": sample["label"]}
+
+    return {
+        "transform": transform,
+        "collate": {"image": resize_to(size, size)} if on_host else None,
+    }
