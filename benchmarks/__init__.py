@@ -1,0 +1,1 @@
+"""The benchmark suite. `make bench` runs it; docs/performance.md has the method."""

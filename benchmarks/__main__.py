@@ -1,0 +1,56 @@
+import argparse
+import csv
+import importlib
+import os
+import pathlib
+import tempfile
+
+SECTIONS = ("overhead", "jpeg", "memory", "scaling", "steps")
+MOST_FILES = 1024  # two contenders keep every decoded image
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("--data", metavar="DIR", help="your own JPEGs, in class folders")
+    parser.add_argument("--out", type=pathlib.Path, default="build/bench", help="%(default)s")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=2.0, help="per contender and round")
+    parser.add_argument("--toy", action="store_true", help="only check that everything runs")
+    options = parser.parse_args()
+    if options.rounds < 1 or options.seconds <= 0:
+        parser.error("--rounds and --seconds must be positive")
+
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "64")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # DALI needs GPU memory too
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    import dali_jax_sharding as djs
+    from benchmarks import harness, photos, report
+
+    with tempfile.TemporaryDirectory() as directory:
+        scratch = pathlib.Path(directory)
+        root = options.data or photos.write_photos(scratch / "jpeg", 128 if options.toy else 1024)
+        try:
+            found = djs.ImageFolder(root)
+        except ValueError as error:
+            parser.error(str(error))
+        rows = [(found._path(i), int(label)) for i, label in enumerate(found._labels)]
+        rows = [row for row in rows if row[0].lower().endswith((".jpg", ".jpeg"))]
+        rows = rows[:: max(1, len(rows) // MOST_FILES)][:MOST_FILES]
+        if len(rows) < 64:
+            parser.error(f"--data needs at least 64 JPEGs, and has {len(rows)}")
+        with (manifest := scratch / "files.csv").open("w", encoding="utf-8") as file:
+            csv.writer(file).writerows([("path", "label"), *rows])
+        files, labels = map(list, zip(*rows, strict=True))
+        pace = (1, 0.05) if options.toy else (options.rounds, options.seconds)
+        setting = harness.Setting(*pace, options.toy, files, labels, manifest, scratch)
+        results = [
+            result
+            for section in options.only
+            for result in importlib.import_module(f"benchmarks.{section}").run(setting)
+        ]
+        print(report.write(results, setting, bool(options.data), options.out))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""What the iterator adds to its pipelines."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from nvidia.dali import fn, types
+
+import dali_jax_sharding as djs
+from benchmarks import harness, jpeg, peers
+from benchmarks.harness import OURS, Result, Setting, Target, endless
+
+BARE = "bare pipelines"
+NAMES = ["image", "label"]
+
+
+def _constant(side: int) -> Callable[..., Any]:
+    """A pipeline that does next to nothing, so that the hand-off is all there is to see."""
+
+    def define(shard_id: int, num_shards: int) -> Any:
+        device = "gpu" if djs.decoder_device() == "mixed" else "cpu"
+        image = types.Constant(np.full((side, side, 3), shard_id, np.uint8), device=device)
+        return image, fn.random.coin_flip()
+
+    return define
+
+
+def _bare(pipelines: list[Any]) -> Iterator[None]:
+    while True:
+        for pipeline in pipelines:
+            pipeline.run()
+        yield None
+
+
+def _contenders(define: Any, devices: int) -> dict[str, harness.Loader]:
+    sharding = harness.rows_on(devices)
+    build = functools.partial(peers.device_pipelines, define, jpeg.BATCH, sharding)
+    return {
+        OURS: lambda: endless(djs.ShardedIterator(build(), NAMES, sharding=sharding)),
+        BARE: lambda: _bare(build()),
+        peers.NVIDIA: lambda: peers.nvidia(build(), NAMES, sharding),
+    }
+
+
+def _waiting(loader: harness.Loader, step_seconds: float, steps: int) -> float:
+    """The consumer sleeps, as a host does while its accelerator works."""
+    with contextlib.closing(loader()) as batches:
+        waits = []
+        for _ in range(5 + steps):
+            asked = time.perf_counter()
+            jax.block_until_ready(next(batches))
+            waits.append(time.perf_counter() - asked)
+            time.sleep(step_seconds)
+    return 100 * sum(waits[5:]) / (sum(waits[5:]) + steps * step_seconds)
+
+
+def run(setting: Setting) -> Iterator[Result]:
+    loaders = _contenders(jpeg.reader_pipeline(setting), 4)
+    work = harness.race("The same JPEG pipelines", loaders, jpeg.BATCH, setting)
+    yield from (work, Target("Against bare pipelines: JPEG", work.ratios(OURS, BARE), 0.95))
+
+    step_seconds = 1.2 * jpeg.BATCH / work.median(BARE)
+    steps = max(2, round(2 * setting.seconds / step_seconds))
+    waits = [_waiting(loaders[OURS], step_seconds, steps) for _ in range(setting.rounds)]
+    yield Target("Per cent of time waiting, consumer 20% slower", waits, at_most=2)
+
+    for side in (8, 224):
+        name = f"{side}x{side}"
+        loaders = _contenders(_constant(side), 8)
+        work = harness.race(f"Idle {name} pipelines, 8 devices", loaders, jpeg.BATCH, setting)
+        yield from (
+            work,
+            Target(f"Against bare pipelines: idle {name}", work.ratios(OURS, BARE), 0.95),
+        )
+        ours, bare, theirs = (1 / np.array(work.values[k]) for k in (OURS, BARE, peers.NVIDIA))
+        added = (ours - bare) / (theirs - bare)
+        yield Target(f"Hand-off time against NVIDIA's: {name}", added.tolist(), at_most=0.5)

@@ -1,0 +1,111 @@
+"""Each peer, set up as its own documentation advises."""
+
+import importlib.util
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import grain
+import jax
+import numpy as np
+import tensorflow as tf
+from absl import flags
+from jax.sharding import NamedSharding
+from nvidia.dali import pipeline_def
+from nvidia.dali.plugin.jax import DALIGenericIterator
+
+from benchmarks.harness import Loader, endless, placed
+from benchmarks.sources import Sample, Source
+from dali_jax_sharding.arguments import usable_cores
+from dali_jax_sharding.placement.layout import cuda_ordinal
+
+NVIDIA = "NVIDIA's plugin"
+
+Augment = Callable[[Sample, np.random.Generator | None], Sample]
+
+flags.FLAGS.mark_as_parsed()  # Grain reads its flags, and there is no absl.app here
+
+
+def device_pipelines(
+    define: Callable[..., Any], batch_size: int, sharding: NamedSharding
+) -> list[Any]:
+    """Builds one pipeline per device from `define(shard_id, num_shards)`."""
+    devices = list(sharding.mesh.devices.flat)
+    options = {
+        "batch_size": batch_size // len(devices),
+        "num_threads": max(1, usable_cores() // len(devices)),
+    }
+    return [
+        pipeline_def(define, device_id=cuda_ordinal(device), seed=i, **options)(i, len(devices))
+        for i, device in enumerate(devices)
+    ]
+
+
+def nvidia(pipelines: Sequence[Any], names: list[str], sharding: NamedSharding) -> Iterator[Any]:
+    """The plugin leaves host outputs on device 0, so these are moved in one call and assembled.
+
+    One plugin iterator per pipeline does that without the copy that its stacking would make.
+    """
+    devices = list(sharding.mesh.devices.flat)
+    for parts in zip(*(endless(DALIGenericIterator(one, names)) for one in pipelines), strict=True):
+        batch = {}
+        for name in names:
+            shards = jax.device_put([part[name] for part in parts], devices)
+            shape = (len(shards) * len(shards[0]), *shards[0].shape[1:])
+            batch[name] = jax.make_array_from_single_device_arrays(shape, sharding, shards)
+        yield batch
+
+
+def tf_data(dataset: tf.data.Dataset, sharding: NamedSharding, *, ordered: bool) -> Iterator[Any]:
+    options = tf.data.Options()
+    options.deterministic = ordered
+    batches = dataset.prefetch(tf.data.AUTOTUNE).with_options(options)
+    yield from placed(batches.as_numpy_iterator(), sharding)
+
+
+def python_loaders(
+    source: Source, augment: Augment | None, batch_size: int, sharding: NamedSharding, random: bool
+) -> dict[str, Loader]:
+    """Grain in its three modes, and PyTorch's DataLoader if it is installed."""
+    cores = usable_cores()
+
+    def with_grain(threads: int, workers: int) -> Iterator[Any]:
+        dataset = grain.MapDataset.source(source).seed(0)
+        dataset = (dataset.shuffle() if random else dataset).repeat()
+        if augment:
+            dataset = dataset.random_map(lambda s, rng: augment(s, rng if random else None))
+        reading = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+        batches = dataset.batch(batch_size).to_iter_dataset(reading)
+        if workers:
+            batches = batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=workers))
+        iterator = iter(batches)
+        try:
+            yield from placed(iterator, sharding)
+        finally:
+            iterator.close()
+
+    def with_torch() -> Iterator[Any]:
+        import torch
+
+        def read(*columns: Any) -> Sample:
+            sample = source.read(*columns)
+            sample = augment(sample, rng if random else None) if augment else sample
+            return {name: np.asarray(value, order="C") for name, value in sample.items()}
+
+        rng = np.random.default_rng(0)
+        sampler = torch.utils.data.RandomSampler(source, num_samples=2**40) if random else None
+        loader = torch.utils.data.DataLoader(
+            Source(read, source.columns), batch_size, sampler=sampler, num_workers=cores
+        )
+        with warnings.catch_warnings(action="ignore"):  # the forked workers never touch JAX
+            batches = iter(loader)
+        yield from placed(({k: v.numpy() for k, v in b.items()} for b in batches), sharding)
+
+    loaders = {
+        "Grain (inline)": lambda: with_grain(0, 0),
+        "Grain (threads)": lambda: with_grain(cores, 0),
+        "Grain (processes)": lambda: with_grain(0, cores),
+    }
+    if importlib.util.find_spec("torch"):
+        loaders["PyTorch DataLoader"] = with_torch
+    return loaders
