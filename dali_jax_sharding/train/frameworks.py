@@ -25,12 +25,17 @@ def is_array(leaf: Any) -> bool:
 def is_nnx_object(node: Any) -> bool:
     """Says whether a node is updated in place. A `State` and its variables are plain pytrees."""
     module = nnx()
-    return module is not None and isinstance(node, module.Pytree)
+    return module is not None and module.Pytree in type(node).__mro__
 
 
 def is_nnx_variable(node: Any) -> bool:
     module = nnx()
-    return module is not None and isinstance(node, module.Variable)
+    return module is not None and module.Variable in type(node).__mro__  # `isinstance` is slow
+
+
+def is_nnx_state(argument: Any) -> bool:
+    """As a whole argument, a lone variable is updated in place too."""
+    return is_nnx_object(argument) or is_nnx_variable(argument)
 
 
 def is_box(node: Any) -> bool:

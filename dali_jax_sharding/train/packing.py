@@ -12,6 +12,8 @@ import jax
 
 from dali_jax_sharding.train import frameworks, trees
 
+MOST_REMEMBERED = 256
+
 
 @dataclasses.dataclass(frozen=True)
 class Form:
@@ -68,7 +70,50 @@ def split(values: Sequence[Any], live: Sequence[int]) -> tuple[Any, tuple[Any, .
     return graph, tuple(pure)
 
 
-def variables(pure: Sequence[Any], live: Sequence[int]) -> Any:
+class Splitter:
+    """`split`, remembered. Flattening NNX objects as pytrees is several times faster.
+
+    Objects with the same structure, whose variables are shared alike, split alike.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Any, tuple[Any, Any, list[int]]] = {}
+
+    def __call__(self, values: Sequence[Any], live: Sequence[int]) -> tuple[Any, tuple[Any, ...]]:
+        if not live:
+            return split(values, live)
+        objects: dict[int, int] = {}
+        repeats: list[int] = []
+
+        def stop(node: Any) -> bool:
+            if not frameworks.is_nnx_object(node):
+                return frameworks.is_nnx_variable(node)
+            if id(node) in objects:  # shared, or in a cycle that flattening would never leave
+                repeats.append(objects[id(node)])
+                return True
+            objects[id(node)] = len(objects)
+            return False
+
+        flat, outer = jax.tree.flatten([values[i] for i in live], stop)
+        leaves = [None if id(leaf) in objects else leaf for leaf in flat]
+        first: dict[int, int] = {}
+        sharing = tuple([first.setdefault(id(leaf), i) for i, leaf in enumerate(leaves)])
+        key = (outer, sharing, tuple(repeats), jax.tree.structure(leaves))
+        if known := self._known.get(key):
+            graph, treedef, order = known
+            own = dict(zip(live, treedef.unflatten([leaves[i] for i in order]), strict=True))
+            return graph, tuple(own.get(i, value) for i, value in enumerate(values))
+        graph, pure = split(values, live)
+        found, treedef = jax.tree.flatten([pure[i] for i in live], frameworks.is_nnx_variable)
+        opaque = sum(leaf is None for leaf in leaves) > len(repeats)  # an object that is no pytree
+        if not opaque and set(map(id, found)) == set(first) - {id(None)}:
+            if len(self._known) >= MOST_REMEMBERED:
+                self._known.clear()
+            self._known[key] = graph, treedef, [first[id(leaf)] for leaf in found]
+        return graph, pure
+
+
+def _variables(pure: Sequence[Any], live: Sequence[int]) -> Any:
     """Joins what `split` took apart into one `nnx.State`."""
     return frameworks.nnx().State({n: pure[i] for n, i in enumerate(live)})
 
@@ -78,7 +123,23 @@ def merge(graph: Any, pure: Sequence[Any], live: Sequence[int]) -> tuple[Any, ..
     values = list(pure)
     if live:
         for i, merged in zip(
-            live, frameworks.nnx().merge(graph, variables(pure, live)), strict=True
+            live, frameworks.nnx().merge(graph, _variables(pure, live)), strict=True
         ):
             values[i] = merged
     return tuple(values)
+
+
+def update(
+    values: Sequence[Any], own: Sequence[Any], new: Sequence[Any], live: Sequence[int]
+) -> None:
+    """Writes `new` into the NNX objects in `values`, which `split` turned into `own`."""
+    pending = [(own[i], new[i]) for i in live]
+    while pending:  # `nnx.update` would walk all the objects again
+        target, source = pending.pop()
+        if type(target) is dict:
+            pending += [(target[key], source[key]) for key in target]
+        elif frameworks.is_nnx_variable(target):
+            target.update_from_state(source)
+        else:  # an array that is an attribute itself
+            frameworks.nnx().update([values[i] for i in live], _variables(new, live))
+            return

@@ -41,7 +41,7 @@ class Program:
     def __init__(
         self, options: Options, graph: Any, pure: tuple[Any, ...], live: Sequence[int], rest: Rest
     ) -> None:
-        self._options, self._graph, self._live = options, graph, live
+        self._options, self.graph, self._live = options, graph, live
         self._names = [options.roles.name(i) for i in range(len(pure))]
         self._static = {slot: value for slot, _, value in rest.static}
         self._slots = rest.donated_slots + rest.kept_slots
@@ -85,7 +85,7 @@ class Program:
 
     def _trace(self, arrays: list[Any], others: list[Any]) -> tuple[list[Any], Any]:
         options, live = self._options, self._live
-        states = self._constrained(packing.merge(self._graph, self.form.tree(arrays), live))
+        states = self._constrained(packing.merge(self.graph, self.form.tree(arrays), live))
         rest = {**self._static, **dict(zip(self._slots, others, strict=True))}
         result = signature.call(options.fn, states, rest)
         if not options.update:
@@ -99,7 +99,7 @@ class Program:
         graph, new = packing.split(states, live)
         for name, before, after in zip(self._names, old, new, strict=True):
             results.require_same_structure(name, before, after)
-        if graph != self._graph:
+        if graph != self.graph:
             raise ValueError(
                 "the step changes an attribute of an NNX object that is not a variable, as "
                 "train() and eval() do; make that change outside the step"
@@ -117,12 +117,13 @@ class Program:
             )
         return tuple(given)
 
-    def finish(self, states: Sequence[Any], arrays: list[Any], result: Any) -> Any:
+    def finish(
+        self, states: Sequence[Any], own: Sequence[Any], arrays: list[Any], result: Any
+    ) -> Any:
         """Writes the new variables into the NNX objects, and returns what the step did."""
         if not self._options.update:
             return result
         pure = self.form.tree(arrays)
         if self._live:
-            objects = [states[i] for i in self._live]
-            frameworks.nnx().update(objects, packing.variables(pure, self._live))
+            packing.update(states, own, pure, self._live)
         return results.put_states([pure[i] for i in self.returned], result)

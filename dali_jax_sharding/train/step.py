@@ -15,7 +15,6 @@ from dali_jax_sharding.train.program import Options, Program
 from dali_jax_sharding.train.shardings import require_mesh
 from dali_jax_sharding.train.signature import Roles
 
-_MOST_PROGRAMS = 256
 _sharding_of = operator.attrgetter("sharding")
 
 
@@ -76,6 +75,8 @@ def jit_step(
 class _Call:
     program: Program
     states: tuple[Any, ...]
+    own: tuple[Any, ...]
+    """The states after `packing.split`, which still has the NNX objects' own variables."""
     arrays: list[Any]
     donated: list[Any]
     kept: list[Any]
@@ -87,8 +88,8 @@ class Step:
     def __init__(self, options: Options) -> None:
         functools.update_wrapper(self, options.fn, updated=())
         self._options = options
-        self._programs: dict[Any, Program] = {}
-        self._plain: set[Any] = set()  # the structures that are known to hold no NNX object
+        self._split = packing.Splitter()
+        self._programs: dict[Any, list[Program]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._prepare(args, kwargs)
@@ -102,50 +103,46 @@ class Step:
         call = self._prepare(args, kwargs)
         return _Lowered(self, _noting(call.program.jitted.lower, call))
 
-    def _holds_nnx(self, tree: Any) -> bool:
-        if frameworks.is_nnx_object(tree):
-            return True
-        if frameworks.nnx() is None:
-            return False
-        structure = jax.tree.structure(tree)
-        if structure not in self._plain:
-            if packing.holds_nnx(tree):
-                return True
-            if len(self._plain) >= _MOST_PROGRAMS:
-                self._plain.clear()
-            self._plain.add(structure)
-        return False
-
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Call:
-        options = self._options
-        states, rest = options.roles.sort(args, kwargs)
-        live = tuple(
-            i
-            for i, state in enumerate(states)
-            if frameworks.is_nnx_variable(state) or self._holds_nnx(state)
-        )
-        graph, pure = packing.split(states, live)
+        states, rest = self._options.roles.sort(args, kwargs)
         others, others_def = jax.tree.flatten((rest.donated, rest.kept))
-        fixed = (graph, live, tuple(rest.static), tuple(rest.donated_slots + rest.kept_slots))
-        fixed_key = (*fixed, others_def, _traits(others, exact=False), compat.context_mesh())
-        while True:  # twice if the state must first be placed
+        slots = tuple(rest.donated_slots + rest.kept_slots)
+        fixed = (tuple(rest.static), slots, others_def, _traits(others, exact=False))
+        live = [i for i, state in enumerate(states) if frameworks.is_nnx_state(state)]
+        graph, own = self._split(states, live)
+        pure = own
+        while True:  # once, unless this is the first call of its kind or the state is unplaced
             leaves, treedef = jax.tree.flatten(pure)
-            key = (fixed_key, treedef, _traits(leaves, exact=True))
-            try:
-                program = self._programs.get(key)
-            except TypeError as error:
-                raise TypeError(
-                    f"static arguments, and leaves that are not arrays, must be hashable: {error}"
-                ) from None
+            key = (fixed, tuple(live), treedef, _traits(leaves, exact=True), compat.context_mesh())
+            program = self._find(key, graph)
             if program is None:
+                if nested := [i for i, state in enumerate(pure) if packing.holds_nnx(state)]:
+                    live = sorted(live + nested)
+                    graph, own = self._split(states, live)
+                    pure = own
+                    continue
                 self._refuse_stray_nnx({**rest.traced(), **{s: v for s, _, v in rest.static}})
-                if len(self._programs) >= _MOST_PROGRAMS:
+                if len(self._programs) >= packing.MOST_REMEMBERED:
                     self._programs.clear()
-                program = self._programs.setdefault(key, Program(options, graph, pure, live, rest))
+                program = Program(self._options, graph, pure, live, rest)
+                self._programs.setdefault(key, []).append(program)
             arrays = program.form.arrays(leaves)
             if not program.targets:
-                return _Call(program, states, arrays, rest.donated, rest.kept)
+                return _Call(program, states, own, arrays, rest.donated, rest.kept)
             pure = program.form.tree(meshes.place(arrays, program.targets))
+
+    def _find(self, key: Any, graph: Any) -> Program | None:
+        """NNX's graph is kept out of the key, since hashing it costs as much as comparing it."""
+        try:
+            candidates = self._programs.get(key, ())
+        except TypeError as error:
+            raise TypeError(
+                f"static arguments, and leaves that are not arrays, must be hashable: {error}"
+            ) from None
+        return next(
+            (program for program in candidates if program.graph is graph or program.graph == graph),
+            None,
+        )
 
     def _refuse_stray_nnx(self, rest: Mapping[Any, Any]) -> None:
         for slot, value in rest.items():
@@ -169,7 +166,7 @@ class Step:
         arrays, result = _noting(executable, call)
         if donate:
             donation.remember(arrays)
-        return call.program.finish(call.states, arrays, result)
+        return call.program.finish(call.states, call.own, arrays, result)
 
 
 def _traits(leaves: list[Any], *, exact: bool) -> tuple[Any, ...]:

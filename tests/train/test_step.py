@@ -207,6 +207,37 @@ def test_nnx_objects_mixed_with_other_state():
     assert variable[...] == 1 and not np.any(model.first.kernel[...])
 
 
+def test_an_array_attribute_of_an_nnx_object_is_updated():
+    probe = models.Probe(nnx.data(jnp.zeros(2)))
+    step = djs.jit_step(lambda probe: setattr(probe, "layer", probe.layer + 1))
+    step(probe), step(probe)
+    assert probe.layer.tolist() == [2, 2]
+
+
+def test_nnx_objects_may_change_between_calls():
+    class Hidden(nnx.Module, pytree=False):
+        def __init__(self, layer):
+            self.layer = layer
+
+    @djs.jit_step(states=2)
+    def step(one, other):
+        one.layer[...] += 1
+        other.layer[...] += 10
+
+    for kind in (models.Probe, Hidden):
+        one, other = (kind(nnx.Param(jnp.zeros(()))) for _ in "12")
+        step(one, other), step(one, other)
+        assert (one.layer[...], other.layer[...]) == (2, 20)
+        other.layer = one.layer
+        step(one, other), step(one, other)
+        assert one.layer[...] == 24
+        other.layer = nnx.Param(jnp.zeros(()), note="new")
+        step(one, other)
+        one.parent = nnx.data(one)
+        step(one, other), step(one, other)
+        assert (one.layer[...], other.layer[...]) == (27, 30)
+
+
 def test_a_split_nnx_state_is_a_plain_pytree():
     _, state = nnx.split(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
     new = djs.jit_step(lambda s: jax.tree.map(lambda x: x + 1, s), donate=False)(state)
