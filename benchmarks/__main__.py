@@ -14,8 +14,8 @@ def main() -> None:
     parser.add_argument("--data", metavar="DIR", help="your own JPEGs, in class folders")
     parser.add_argument("--out", type=pathlib.Path, default="build/bench", help="%(default)s")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=2.0, help="per contender and round")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=1.5, help="per contender and round")
     parser.add_argument("--toy", action="store_true", help="only check that everything runs")
     options = parser.parse_args()
     if options.rounds < 1 or options.seconds <= 0:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import tensorflow as tf
-from nvidia.dali import fn
+from nvidia.dali import fn, types
 
 import dali_jax_sharding as djs
 from benchmarks import harness, peers, sources
@@ -28,6 +28,20 @@ def resize(image: Any) -> Any:
 
 def flip(image: Any, random: bool) -> Any:
     return fn.flip(image, horizontal=fn.random.coin_flip()) if random else image
+
+
+def _crop_flip(image: Any, on_gpu: bool) -> Any:
+    """One operator for both: on the CPU it takes half the time of `fn.slice` and `fn.flip`."""
+    _, size = fn.random_crop_generator(image.shape())
+    return fn.crop_mirror_normalize(
+        image.gpu() if on_gpu else image,
+        crop=fn.cast(size, dtype=types.FLOAT),
+        crop_pos_x=fn.random.uniform(range=[0, 1]),
+        crop_pos_y=fn.random.uniform(range=[0, 1]),
+        mirror=fn.random.coin_flip(),
+        dtype=types.UINT8,
+        output_layout="HWC",
+    )
 
 
 def reader_pipeline(setting: Setting, random: bool = True) -> Any:
@@ -103,16 +117,10 @@ def _loaders(setting: Setting, random: bool) -> dict[str, Loader]:
     def ours(dataset: Any) -> Iterator[Any]:
         def transform(sample: dict[str, Any]) -> dict[str, Any]:
             if "data" in sample:
-                image = decode(sample["data"], random)
+                image = flip(decode(sample["data"], random), random)
             else:
-                image = sample["image"].gpu() if on_gpu else sample["image"]
-                if random:
-                    box = fn.random_crop_generator(sample["image"].shape())
-                    image = fn.slice(image, *box, axes=[0, 1])
-            return {
-                "image": flip(resize(image) if on_gpu else image, random),
-                "label": sample["label"],
-            }
+                image = _crop_flip(sample["image"], on_gpu) if random else sample["image"]
+            return {"image": resize(image.gpu()) if on_gpu else image, "label": sample["label"]}
 
         collate = None if on_gpu else {"image": djs.resize_to(SIDE, SIDE)}
         options = {"sharding": sharding, "shuffle": random, "drop_last": True, "mask": None}

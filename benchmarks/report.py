@@ -30,7 +30,9 @@ _PACKAGES = (
 
 def _conditions(setting: Setting, own_data: bool) -> dict[str, Any]:
     model = re.search(r"model name\s*: (.*)", pathlib.Path("/proc/cpuinfo").read_text())
-    installed = {one.name: one.version for one in importlib.metadata.distributions()}
+    installed = {
+        one.name.replace("_", "-"): one.version for one in importlib.metadata.distributions()
+    }
     return {
         "date": datetime.date.today().isoformat(),
         "host": f"{usable_cores()} cores of {model[1] if model else platform.machine()}",

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from dali_jax_sharding.compat import Device
+from dali_jax_sharding.feeds.graph import Transform
 from dali_jax_sharding.feeds.indexed import IndexedFeed, plan_job
-from dali_jax_sharding.feeds.program import Transform
 from dali_jax_sharding.iterator import ShardedIterator, open_feed
 from dali_jax_sharding.placement.assembly import Finish
 from dali_jax_sharding.placement.collate import Collate

@@ -15,8 +15,9 @@ from dali_jax_sharding import arguments, hashing
 from dali_jax_sharding.datasets import store
 from dali_jax_sharding.datasets.files import Path
 from dali_jax_sharding.datasets.records import as_records
+from dali_jax_sharding.feeds.graph import Transform
 from dali_jax_sharding.feeds.lane import Lane
-from dali_jax_sharding.feeds.program import Program, Transform
+from dali_jax_sharding.feeds.program import Program
 from dali_jax_sharding.progress import Progress
 
 _ROWS = 64

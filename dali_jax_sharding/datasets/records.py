@@ -21,6 +21,7 @@ HostRows = np.ndarray | list[np.ndarray]
 
 _SPOT_CHECKS = 64
 _PROBES = 1000
+_LARGE_ROW_BYTES = 2**16  # from here on, a copy costs more than handing DALI each row on its own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Field:
     dtype: np.dtype | None
     """None where the field is not numeric."""
     layout: str = ""
+    transient: bool = False
+    """Only DALI reads it, so its rows may be views of the dataset."""
 
 
 class SampleError(DataError):
@@ -184,6 +187,8 @@ class _Columns(Records):
         # `take` would first copy the whole of a strided or unaligned column.
         if not (column.flags.c_contiguous and column.flags.aligned and column.dtype.isnative):
             return buffers.aligned_copy(column[indices], field.dtype)
+        if field.transient and column.nbytes >= _LARGE_ROW_BYTES * self.size:
+            return [column[index] for index in indices.tolist()]
         rows = buffers.aligned_empty((len(indices), *column.shape[1:]), column.dtype)
         return column.take(indices, axis=0, out=rows, mode="clip")  # "raise" goes via a copy
 

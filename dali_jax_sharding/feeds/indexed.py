@@ -9,9 +9,10 @@ import numpy as np
 from dali_jax_sharding import arguments
 from dali_jax_sharding.datasets.records import as_records
 from dali_jax_sharding.feeds import state
+from dali_jax_sharding.feeds.graph import Transform
 from dali_jax_sharding.feeds.lane import Lane, Task
 from dali_jax_sharding.feeds.order import Order
-from dali_jax_sharding.feeds.program import Program, Transform
+from dali_jax_sharding.feeds.program import Program
 from dali_jax_sharding.feeds.protocol import Feed, Position, State, Step
 from dali_jax_sharding.placement.geometry import Blocks
 from dali_jax_sharding.placement.layout import Layout
@@ -84,8 +85,9 @@ def plan_job(
         raise ValueError(f"on_error must be 'raise' or 'skip', got {on_error!r}")
     blocks = layout.blocks(batch_size, layout.bands)
     if transform is None or not any(gpu is not None for gpu in layout.gpus(blocks.count)):
-        # The stream does not depend on the blocks, and on the host a few large ones are faster.
-        blocks = layout.blocks(batch_size, layout.fewest_blocks())
+        # The stream does not depend on the blocks. A pipeline runs its operators one after another,
+        # so on the host the fastest is as many pipelines as threads, and no more.
+        blocks = layout.blocks(batch_size, layout.merged_blocks(threads if transform else 1))
     gpus = layout.gpus(blocks.count)
     records = as_records(dataset)
     sampling = Sampling(records.size, batch_size, bool(shuffle), seed, bool(drop_last))
@@ -137,13 +139,14 @@ class IndexedFeed(Feed[int]):
     def read(self) -> Step[int]:
         job, at = self._job, self._next
         self._next = job.sampling.position(at.epoch, at.mark + job.blocks.batch_size)
-        tasks = self._running or self._start(self._read(at))
+        tasks = self._running or list(map(Lane.start, self._lanes, self._read(at)))
         # The next batch is read while DALI works on this one, and runs while this one is placed.
         upcoming = self._read(self._next) if job.program.graph.computed else []
-        results = [
-            lane.finish(task, skip=job.skip) for lane, task in zip(self._lanes, tasks, strict=True)
-        ]
-        self._running = self._start(upcoming)
+        results, self._running = [], []
+        for i, lane in enumerate(self._lanes):
+            results.append(lane.finish(tasks[i], skip=job.skip))
+            if upcoming:
+                self._running.append(lane.start(upcoming[i]))
 
         valid, skipped = None, {}
         if at.mark + job.blocks.batch_size > at.size or any(bad for _, bad in results):
@@ -163,9 +166,6 @@ class IndexedFeed(Feed[int]):
             indices = self._job.sampling.indices(self._order, at, block * rows, rows)
             tasks.append(lane.read(indices, at.epoch, at.mark + block * rows))
         return tasks
-
-    def _start(self, tasks: Sequence[Task]) -> list[Task]:
-        return [lane.start(task) for lane, task in zip(self._lanes, tasks, strict=False)]
 
     def _stream_identity(self) -> State:
         """Lists what decides the samples at each position. The batch size does not."""

@@ -1,11 +1,13 @@
 """Every use of DALI's private API. `tests/feeds/test_internals.py` holds the contract."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nvidia.dali import Pipeline
 from nvidia.dali.pipeline import _collect_ops
+from nvidia.dali.types import PipelineAPIType
 
 Node = Any
 
@@ -109,6 +111,15 @@ def has_iter_setup(pipeline: Pipeline) -> bool:
 
 def has_run(pipeline: Pipeline) -> bool:
     return pipeline._api_type is not None
+
+
+def take_over(pipeline: Pipeline) -> None:
+    """Marks a pipeline as run, and drops DALI's check against mixing its APIs.
+
+    That check defines a class on every call, which is a quarter of the time of a small step.
+    """
+    pipeline._api_type = PipelineAPIType.SCHEDULED
+    pipeline._check_api_type_scope = contextlib.nullcontext
 
 
 def is_checkpointing(pipeline: Pipeline) -> bool:

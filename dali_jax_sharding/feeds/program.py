@@ -1,33 +1,11 @@
 """A dataset and its transform, checked against each other."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from typing import Self
 
 from dali_jax_sharding.datasets.records import Field, Records
-
-Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Graph:
-    """What a transform reads and returns. Two traces of one transform are equal."""
-
-    names: tuple[str, ...]
-    passed: Mapping[str, str]
-    """The outputs that are fields as they are, and never enter DALI, with those fields."""
-    fed: Mapping[str, str]
-    """The fields that DALI is given, with the names of their sources."""
-    generators: int = 0
-    operators: tuple[str, ...] = ()
-    signature: str = ""
-    """A hash of the operators, their arguments and their wiring."""
-    opaque: tuple[str, ...] = ()
-    """The operators that run code which the signature does not cover."""
-
-    @property
-    def computed(self) -> list[str]:
-        return [name for name in self.names if name not in self.passed]
+from dali_jax_sharding.feeds.graph import Graph, Transform
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,4 +47,7 @@ class Program:
     @property
     def needed(self) -> dict[str, Field]:
         """The fields that are read."""
-        return {name: self.fields[name] for name in (*self.graph.fed, *self.graph.passed.values())}
+        fed = {
+            name: dataclasses.replace(self.fields[name], transient=True) for name in self.graph.fed
+        }
+        return {**fed, **{name: self.fields[name] for name in self.graph.passed.values()}}

@@ -24,6 +24,7 @@ class Runner:
     def start(self) -> None:
         if not self._started:
             self._started = True
+            internals.take_over(self.pipeline)
             self._schedule()
 
     @property

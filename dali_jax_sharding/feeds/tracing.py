@@ -10,8 +10,8 @@ from nvidia.dali.data_node import DataNode
 from dali_jax_sharding import hashing
 from dali_jax_sharding.datasets.records import Field
 from dali_jax_sharding.feeds import internals
+from dali_jax_sharding.feeds.graph import Graph, Transform
 from dali_jax_sharding.feeds.internals import Operator
-from dali_jax_sharding.feeds.program import Graph, Transform
 
 _ROW_STRIDE = 65537  # how far DALI's generators skip ahead from one row to the next
 
@@ -31,12 +31,17 @@ def generator_state(seed: int, epoch: int, generator: int, position: int, rows: 
 def trace(
     transform: Transform, fields: Mapping[str, Field], **options: Any
 ) -> tuple[Pipeline, Graph]:
-    """Defines a pipeline, with `Pipeline`'s options, for the outputs that need one."""
+    """Defines a pipeline, with `Pipeline`'s options, for the outputs that need one.
+
+    On the CPU it reads the fields where they are, so they must outlive the step.
+    """
+    lend = options["device_id"] is None
 
     def define() -> Any:
         sample = {}
         for i, name in enumerate(fields):
-            sample[name] = fn.external_source(name=f"field {i}", layout=fields[name].layout or None)
+            layout = fields[name].layout or None
+            sample[name] = fn.external_source(name=f"field {i}", layout=layout, no_copy=lend)
         return sample, transform(dict(sample))
 
     try:

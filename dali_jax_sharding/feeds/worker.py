@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 from nvidia.dali import Pipeline
 
 from dali_jax_sharding.datasets.records import HostRows
@@ -19,6 +20,7 @@ class Worker:
         self._graph = program.graph
         self._options = {"batch_size": rows, "num_threads": threads, "device_id": gpu}
         self._pipeline: Pipeline | None = None
+        self._lent: list[HostRows] = []
         self.layouts: dict[str, str] = {}
         self._ready()
 
@@ -36,6 +38,7 @@ class Worker:
                 pipeline.build()
             except RuntimeError as error:
                 raise ValueError(f"cannot build the transform: {error}") from error
+            internals.take_over(pipeline)
             self._pipeline = pipeline
         return self._pipeline
 
@@ -44,6 +47,7 @@ class Worker:
     ) -> None:
         """Starts on `rows` samples whose first is at `position`, and returns at once."""
         pipeline = self._ready()
+        self._lent = [fields[field] for field in self._graph.fed]
         try:
             for field, source in self._graph.fed.items():
                 pipeline.feed_input(source, fields[field])
@@ -62,9 +66,22 @@ class Worker:
         except Exception as error:
             raise self._failure(error) from error
         self.layouts = self.layouts or {name: batch.layout() for name, batch in batches.items()}
-        outputs = {name: tensors.to_rows(batch, copy=False) for name, batch in batches.items()}
+        outputs = {
+            name: self._own(tensors.to_rows(batch, copy=False)) for name, batch in batches.items()
+        }
         pipeline.release_outputs()
         return outputs
+
+    def _own(self, rows: Rows) -> Rows:
+        """Copies an output that is still a field's memory, as after `fn.reshape`."""
+        if isinstance(rows, np.ndarray | list) and self._is_lent(rows):
+            return [row.copy() for row in rows]
+        return rows
+
+    def _is_lent(self, rows: HostRows) -> bool:
+        # DALI passes on a whole batch or none of it, so one row tells. An empty one does not.
+        i = next((i for i in range(len(rows)) if rows[i].size), 0)
+        return any(np.may_share_memory(_row(rows, i), _row(field, i)) for field in self._lent)
 
     def _failure(self, error: Exception) -> DataError:
         self.close()  # DALI calls a failed pipeline invalid; the next block gets a new one
@@ -74,3 +91,7 @@ class Worker:
         if self._pipeline is not None:
             internals.shut_down(self._pipeline)
             self._pipeline = None
+
+
+def _row(rows: HostRows, i: int) -> np.ndarray:
+    return rows[i] if isinstance(rows, list) else rows[i : i + 1]  # a view, also of scalars

@@ -80,17 +80,19 @@ class Layout:
             )
         return Blocks(count, batch_size // count, tuple(self.holders(count)))
 
-    def fewest_blocks(self) -> int:
-        """Counts the fewest equal blocks with which no process reads another's rows."""
-        height = self.bands
-        for process in self.processes:
-            held = self.holders(self.bands, process)
-            height = math.gcd(
-                height,
-                *(band for band in held if band - 1 not in held),
-                *(band + 1 for band in held if band + 1 not in held),
-            )
-        return self.bands // height
+    def merged_blocks(self, most_local: int) -> int:
+        """Merges bands into equal blocks, until this process has at most `most_local` of them.
+
+        It stops short of that rather than make the process read another's rows.
+        """
+        held = self.holders(self.bands)
+        tallest = math.gcd(
+            self.bands,
+            *(band for band in held if band - 1 not in held),
+            *(band + 1 for band in held if band + 1 not in held),
+        )
+        heights = (n for n in range(1, tallest) if tallest % n == 0 and len(held) <= n * most_local)
+        return self.bands // next(heights, tallest)
 
     def gpus(self, count: int) -> list[int | None]:
         """Picks a CUDA ordinal for each local block, spreading them; None where there is no GPU."""

@@ -38,7 +38,7 @@ def ids(n, **options):
 def blocks(request, monkeypatch):
     """The second gives each row range its own pipeline, as happens on GPUs."""
     if request.param != "merged":
-        monkeypatch.setattr(Layout, "fewest_blocks", lambda layout: layout.bands)
+        monkeypatch.setattr(Layout, "merged_blocks", lambda layout, most: layout.bands)
 
 
 @pytest.mark.parametrize("n", [1, 3, 8, 37, 64])

@@ -124,6 +124,22 @@ def test_a_python_function_runs():
     np.testing.assert_array_equal(inverted, ~DATASET["x"])
 
 
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("shape", [(), (64,), (2**15,)])
+def test_an_output_never_keeps_the_memory_of_a_field(shape, batch_size):
+    """DALI reads fields in place, and operators that only relabel pass that memory on."""
+    column = np.arange(8 * np.prod(shape, dtype=int), dtype=np.int32).reshape(8, *shape)
+    expected = column.reshape(8, 1, -1).copy()
+
+    def transform(sample):
+        return {"y": fn.reshape(sample["x"], shape=[1, -1])}
+
+    with djs.load({"x": column}, transform, batch_size=batch_size) as batches:
+        held = [batch["y"] for _ in range(5) for batch in batches]
+    column[:] = -1
+    np.testing.assert_array_equal(np.concatenate(held), np.concatenate([expected] * 5))
+
+
 def test_only_the_fields_that_are_used_are_read(folder):
     dataset = djs.ImageFolder(folder)
     data.image_path(folder, 0).unlink()

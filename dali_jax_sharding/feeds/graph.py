@@ -1,0 +1,28 @@
+"""What is known of a transform once it is traced, in terms that need no DALI."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """What a transform reads and returns. Two traces of one transform are equal."""
+
+    names: tuple[str, ...]
+    passed: Mapping[str, str]
+    """The outputs that are fields as they are, and never enter DALI, with those fields."""
+    fed: Mapping[str, str]
+    """The fields that DALI is given, with the names of their sources."""
+    generators: int = 0
+    operators: tuple[str, ...] = ()
+    signature: str = ""
+    """A hash of the operators, their arguments and their wiring."""
+    opaque: tuple[str, ...] = ()
+    """The operators that run code which the signature does not cover."""
+
+    @property
+    def computed(self) -> list[str]:
+        return [name for name in self.names if name not in self.passed]
