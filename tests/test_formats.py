@@ -1,0 +1,75 @@
+"""What a released version stored must open for ever. `samples/` has one of each version.
+
+The expected batches are in the samples too, as the version that wrote them went on to deliver.
+"""
+
+import json
+import shutil
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from nvidia.dali import fn
+
+import dali_jax_sharding as djs
+from dali_jax_sharding.orbax import IteratorRestore
+from tests import data
+from tests.distributed.workers import from_dataset, from_reader
+from tests.helpers import ROOT, rows_on
+
+SAMPLES = ROOT / "tests" / "samples"
+
+
+def from_files(sharding, root):
+    for i in range(20):
+        data.write(root / "ab"[i % 2] / f"{i}.png", bytes([i] * (1 + i)))
+
+    def transform(sample):
+        return {"id": sample["data"][0], "label": sample["label"]}
+
+    return djs.load(djs.ImageFolder(root), transform, batch_size=4, shuffle=True, sharding=sharding)
+
+
+MAKERS = {
+    "reader": lambda sharding, root: from_reader(sharding),
+    "items": lambda sharding, root: from_dataset(sharding),
+    "arrays": lambda sharding, root: djs.load(
+        {"id": np.arange(10_000)}, batch_size=4, shuffle=True, sharding=sharding
+    ),
+    "files": from_files,
+}
+
+
+def next_two(iterator):
+    return [{k: v.tolist() for k, v in next(iter(iterator)).items()} for _ in "12"]
+
+
+def cached(directory):
+    dataset = {"ragged": [[1], [2, 3], []], "dense": np.eye(3, dtype=np.float32)}
+    return djs.cache(
+        dataset, lambda s: {**s, "dense": fn.cast_like(s["dense"] * 2, s["ragged"])}, directory
+    )
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.parametrize("stored_as", ["state", "orbax"])
+def test_iterator_version_1(stored_as, kind, tmp_path):
+    sample = json.loads((SAMPLES / "state-v1.json").read_text())[kind]
+    iterator = MAKERS[kind](rows_on(2), tmp_path / "files")
+    if stored_as == "state":
+        iterator.set_state(sample["state"])
+    else:
+        with ocp.CheckpointManager(
+            shutil.copytree(SAMPLES / "orbax-v1", tmp_path / "o")
+        ) as manager:
+            manager.restore(4, args=ocp.args.Composite(**{kind: IteratorRestore(iterator)}))
+    assert next_two(iterator) == sample["next"]
+
+
+def test_cache_version_1(tmp_path):
+    directory = shutil.copytree(SAMPLES / "cache-v1", tmp_path / "cache")
+    before = sorted(directory.rglob("*"))
+    dataset = cached(directory)
+    assert sorted(directory.rglob("*")) == before  # found, not built again
+    assert [sample["ragged"].tolist() for sample in dataset] == [[1], [2, 3], []]
+    np.testing.assert_array_equal([sample["dense"] for sample in dataset], 2 * np.eye(3))
