@@ -1,6 +1,5 @@
 """Global arrays and stacks, against NumPy slices of the same data."""
 
-
 import jax
 import numpy as np
 import pytest

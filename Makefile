@@ -1,0 +1,63 @@
+# Each target makes its own environment under .venv/, and remakes it when setup.cfg changes.
+
+PYTHON ?= python3
+# The newest JAX needs Python 3.12 or later.
+NEW_PYTHON ?= $(shell for p in python3.14 python3.13 python3.12 \
+	$$(ls -d "$$(pyenv root 2>/dev/null)"/versions/3.1[2-4]*/bin/python 2>/dev/null); do \
+	$$p -c '' 2>/dev/null && echo $$p && break; done)
+PYTEST_ARGS ?= -n 2
+BENCH_ARGS ?=
+# On a machine with an NVIDIA driver, the demo, the tests and the benchmarks use its GPUs.
+CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'jax[cuda12]'")
+, := ,
+
+.PHONY: demo test test-all test-oldest test-newest lint docs bench clean
+
+# $(call environment,PYTHON,EXTRAS,MORE REQUIREMENTS)
+define environment
+	$(1) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[$(2)]" $(3)
+	touch $@
+endef
+
+.venv/demo/ready: setup.cfg
+	$(call environment,$(PYTHON),demo,$(CUDA))
+
+.venv/test/ready: setup.cfg
+	$(call environment,$(PYTHON),test$(,)lint$(,)docs,$(CUDA))
+
+.venv/oldest/ready: setup.cfg
+	$(call environment,$(PYTHON),test,jax==0.6.2 jaxlib==0.6.2 flax==0.11.2)
+
+.venv/newest/ready: setup.cfg
+	@test -n "$(NEW_PYTHON)" || { echo "set NEW_PYTHON to Python 3.12 or later"; exit 1; }
+	$(call environment,$(NEW_PYTHON),test)
+
+.venv/bench/ready: setup.cfg
+	$(call environment,$(PYTHON),bench,$(CUDA))
+
+demo: .venv/demo/ready
+	$(<D)/bin/python -m dali_jax_sharding demo
+
+test: .venv/test/ready
+	$(<D)/bin/python -m pytest $(PYTEST_ARGS)
+
+test-oldest test-newest: test-%: .venv/%/ready
+	$(<D)/bin/python -m pytest $(PYTEST_ARGS)
+
+test-all: test test-oldest test-newest
+
+lint: .venv/test/ready
+	$(<D)/bin/ruff check .
+	$(<D)/bin/ruff format --check .
+	$(<D)/bin/mypy
+	$(<D)/bin/lint-imports
+
+docs: .venv/test/ready
+	$(<D)/bin/mkdocs build --strict
+
+bench: .venv/bench/ready
+	$(<D)/bin/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(BENCH_ARGS)
+
+clean:
+	rm -rf .venv build site *.egg-info

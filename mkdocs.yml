@@ -1,0 +1,42 @@
+site_name: dali_jax_sharding
+theme:
+  name: readthedocs
+  highlightjs: false
+exclude_docs: |
+  benchmark/results.md
+nav:
+  - Getting started: index.md
+  - Shardings: shardings.md
+  - Epochs and evaluation: epochs.md
+  - Datasets: datasets.md
+  - Resuming: resuming.md
+  - Many hosts: hosts.md
+  - Training steps: training.md
+  - From pmap: from-pmap.md
+  - From NVIDIA's plugin: from-nvidia.md
+  - Command line: command-line.md
+  - Performance: performance.md
+  - Architecture: architecture.md
+  - API: api.md
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+  - pymdownx.snippets:
+      base_path: docs
+      check_paths: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            heading_level: 3
+            members_order: source

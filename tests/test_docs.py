@@ -1,0 +1,62 @@
+"""Runs every example in the README and the manual, a page at a time."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import dali_jax_sharding as djs
+from tests import data
+from tests.helpers import ROOT, environment
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    found = re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+    return [block for block in found if not block.startswith("--8<--")]
+
+
+@pytest.fixture
+def run(tmp_path):
+    for part, count in (("train", 40), ("val", 9)):
+        for i in range(count):
+            for name in ("cat", "dog"):
+                data.write(tmp_path / part / name / f"{i}.jpg", data.encode(data.noise(i), "JPEG"))
+
+    def run(*arguments):
+        options = {"capture_output": True, "text": True, "timeout": 240, "cwd": tmp_path}
+        result = subprocess.run([sys.executable, *arguments], env=environment(), **options)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return run
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_examples(page, run, tmp_path):
+    (tmp_path / "example.py").write_text("\n".join([*blocks(page, "python"), "print('the end')"]))
+    assert run("example.py").endswith("the end\n")
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)
+def test_commands(page, run):
+    for line in "".join(blocks(page, "console")).splitlines():
+        assert run(
+            "-m", "dali_jax_sharding", *shlex.split(line.removeprefix("$ dali-jax-sharding"))
+        )
+
+
+def test_the_many_hosts_example(run):
+    output = run(ROOT / "docs/examples/many_hosts.py", "--local", "2")
+    assert sorted(re.findall(r"process \d: slope \d\.\d\d", output)) == [
+        f"process {rank}: slope 3.00" for rank in (0, 1)
+    ]
+
+
+def test_the_api_page_lists_the_public_names():
+    listed = re.findall(r"^::: dali_jax_sharding\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(listed) == sorted(djs.__all__)
+    assert all(getattr(djs, name).__doc__ for name in listed)
