@@ -57,8 +57,8 @@ class ImageFolder(LabelledFiles):
             )
         if scan.passed_over:
             warnings.warn(
-                f"passed over {scan.passed_over} file(s) that are hidden, not images or not in "
-                f"a class folder of {root!r}, such as {scan.example!r}",
+                f"passed over {scan.passed_over} file(s) that are hidden, broken links, not "
+                f"images or not in a class folder of {root!r}, such as {scan.example!r}",
                 stacklevel=2,
             )
         super().__init__(root, listing, [label_of[owner] for owner in owners])

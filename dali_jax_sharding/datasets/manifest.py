@@ -1,7 +1,6 @@
 """`Manifest`."""
 
 import array
-import codecs
 import functools
 import os
 import stat
@@ -60,9 +59,11 @@ class Manifest(LabelledFiles):
         if delimiter is not None and not (isinstance(delimiter, str) and len(delimiter) == 1):
             raise ValueError(f"delimiter must be one character, got {delimiter!r}")
         try:
-            codecs.lookup(encoding or "utf-8")
+            "".encode(encoding or "utf-8")
         except LookupError:
-            raise ValueError(f"encoding={encoding!r} is not a codec that Python knows") from None
+            raise ValueError(
+                f"encoding={encoding!r} is not a text encoding that Python knows"
+            ) from None
         hints = table.Hints(
             delimiter,
             None if skip_rows is None else arguments.integer("skip_rows", skip_rows, least=0),

@@ -53,4 +53,6 @@ def reason(error: BaseException) -> str:
         return f"{type(error).__name__}: {error}"
     operator = head.split("`")[1].removeprefix("nvidia.dali.") if "`" in head else "an operator"
     what = tail.strip().partition("\n")[0]
+    if what.startswith(("nvImageCodec failure", "Failed to decode")):
+        what = f"the data is truncated, corrupt or not in a supported format ({what.rstrip(' :')})"
     return f"{operator} failed: {what}"

@@ -6,7 +6,7 @@ import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, Sharding
 
 from dali_jax_sharding import compat
-from dali_jax_sharding.train import frameworks, trees
+from dali_jax_sharding.train import frameworks, packing, trees
 
 
 def constrain(tree: Any, shardings: Any) -> Any:
@@ -46,7 +46,7 @@ def constrain(tree: Any, shardings: Any) -> Any:
         raise ValueError(
             f"shardings has an entry for {trees.join(min(unused))!r}, but tree has none"
         )
-    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+    return packing.retie(tree, jax.tree.unflatten(jax.tree.structure(tree), leaves))
 
 
 def _is_entry(node: Any) -> bool:

@@ -22,6 +22,10 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
+def is_traceable(leaf: Any) -> bool:
+    return is_array(leaf) or isinstance(leaf, int | float | complex)
+
+
 def is_nnx_object(node: Any) -> bool:
     """Says whether a node is updated in place. A `State` and its variables are plain pytrees."""
     module = nnx()

@@ -25,7 +25,8 @@ def init_state(fn: Callable[..., Any], *args: Any, mesh: Mesh, rules: Iterable[R
     """Returns `fn(*args)`, computed straight into the shardings that `state_shardings` gives it.
 
     No device ever holds a sharded leaf whole. `fn` may return any state that `jit_step` takes.
-    Arrays in `args` are traced, and their other leaves are passed as they are.
+    Arrays in `args` are traced, and their other leaves are passed as they are. The moments
+    of `init_state(optimizer.init, params, ...)` follow the shardings that `params` have.
     """
     require_mesh(mesh)
     # Annotated initialisers fail on Explicit axes. The arrays are relabelled afterwards, for free.
@@ -48,7 +49,7 @@ def init_state(fn: Callable[..., Any], *args: Any, mesh: Mesh, rules: Iterable[R
     with compat.use_mesh(auto):
         shapes = jax.eval_shape(create, inputs)
         form = traces[-1].form
-        shardings = form.arrays(leaf_shardings(form.tree(shapes), auto, rules))
+        shardings = form.arrays(leaf_shardings(form.tree(shapes), auto, rules, given.tree(inputs)))
         arrays = jax.jit(create, out_shardings=shardings)(inputs)
     if mesh != auto:
         with compat.use_mesh(None):

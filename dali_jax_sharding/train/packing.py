@@ -31,8 +31,7 @@ class Form:
         static = tuple(
             (i, leaf)
             for i, (leaf, module) in enumerate(zip(leaves, modules, strict=True))
-            if not frameworks.is_array(leaf)
-            and (module is not None or not isinstance(leaf, int | float | complex))
+            if not (frameworks.is_traceable if module is None else frameworks.is_array)(leaf)
         )
         return cls(treedef, static)
 
@@ -143,3 +142,16 @@ def update(
         else:  # an array that is an attribute itself
             frameworks.nnx().update([values[i] for i in live], _variables(new, live))
             return
+
+
+def retie(original: Any, mapped: Any) -> Any:
+    """Gives a tree that was mapped from `original` the same shared NNX variables again."""
+    if not holds_nnx(original):
+        return mapped
+    old, new = (jax.tree.leaves(one, frameworks.is_nnx_variable) for one in (original, mapped))
+    replacement = dict(zip(map(id, old), new, strict=True))
+    graph, own = split([original], [0])
+    pure = jax.tree.map(
+        lambda leaf: replacement.get(id(leaf), leaf), own, is_leaf=frameworks.is_nnx_variable
+    )
+    return merge(graph, pure, [0])[0]

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from dali_jax_sharding import compat, stacks
 from dali_jax_sharding.compat import Device
-from dali_jax_sharding.train import trees
+from dali_jax_sharding.train import packing, trees
 from dali_jax_sharding.train.packing import Form
 
 
@@ -94,7 +94,8 @@ def _map(convert: Callable[[str, Any], Any], tree: Any) -> Any:
     form = Form.of(tree)
     named = form.arrays(trees.named_leaves(tree))
     with compat.without_mesh():
-        return form.tree([convert(trees.join(keys) or "the array", leaf) for keys, leaf in named])
+        arrays = [convert(trees.join(keys) or "the array", leaf) for keys, leaf in named]
+    return packing.retie(tree, form.tree(arrays))
 
 
 def _stack_sharding(devices: Sequence[Device] | None) -> NamedSharding:

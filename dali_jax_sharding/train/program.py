@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ class Program:
             new state's arrays and the other results.
         targets: for each of the state's arrays, where it must first be put, or None. The list is
             empty when they are all in place.
+        compiled_in: what an executable takes for granted, and does not check itself.
         lookalikes: another argument could share a buffer with a donated one.
     """
 
@@ -47,6 +49,8 @@ class Program:
         self._slots = rest.donated_slots + rest.kept_slots
         self.returned = [i for i in range(len(pure)) if i not in live]
         self.form = Form.of(pure)
+        self.compiled_in = (rest.static, self._slots, self.form, graph)
+        self._returns_objects = False
         others = {options.roles.name(slot): value for slot, value in rest.traced().items()}
         named = [
             (trees.join((name, *keys)), leaf)
@@ -87,8 +91,13 @@ class Program:
         options, live = self._options, self._live
         states = self._constrained(packing.merge(self.graph, self.form.tree(arrays), live))
         rest = {**self._static, **dict(zip(self._slots, others, strict=True))}
+        entered = [] if options.update else self._nnx_leaves(states)
         result = signature.call(options.fn, states, rest)
+        if live:
+            result, found = results.hide_objects(result, [states[i] for i in live])
+            self._returns_objects |= found
         if not options.update:
+            self._warn_of_lost_writes(states, entered)
             return [], result
         old = self.form.tree(arrays)  # anew, since the step may have changed its own in place
         returned, result = results.take_states(
@@ -106,6 +115,24 @@ class Program:
             )
         return self.form.arrays(jax.tree.leaves(new)), result
 
+    def _nnx_leaves(self, states: Sequence[Any]) -> list[tuple[trees.Keys, Any]]:
+        pure = packing.split(states, self._live)[1]
+        return trees.named_leaves({self._names[i]: pure[i] for i in self._live})
+
+    def _warn_of_lost_writes(
+        self, states: Sequence[Any], entered: Sequence[tuple[trees.Keys, Any]]
+    ) -> None:
+        before = dict(entered)
+        written = [
+            trees.join(k) for k, leaf in self._nnx_leaves(states) if leaf is not before.get(k)
+        ]
+        if written:
+            warnings.warn(
+                f"the step writes to {written[:5]}, and update=False drops that; call eval() on "
+                "the model first, or use update=True to keep metrics and random state",
+                stacklevel=2,
+            )
+
     def _constrained(self, states: tuple[Any, ...]) -> tuple[Any, ...]:
         if not callable(self._options.constrain):
             return states
@@ -121,6 +148,8 @@ class Program:
         self, states: Sequence[Any], own: Sequence[Any], arrays: list[Any], result: Any
     ) -> Any:
         """Writes the new variables into the NNX objects, and returns what the step did."""
+        if self._returns_objects:
+            result = results.reveal_objects(result, [states[i] for i in self._live])
         if not self._options.update:
             return result
         pure = self.form.tree(arrays)

@@ -1,12 +1,13 @@
 """Finds the new state in what a step returned, and checks that it has the old one's structure."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from dali_jax_sharding.train import trees
+from dali_jax_sharding.train import frameworks, trees
 from dali_jax_sharding.train.packing import Form
 
 
@@ -35,6 +36,33 @@ def put_states(states: Sequence[Any], rest: Any) -> Any:
     if not states:
         return rest
     return states[0] if rest is None else _like(rest, [*states, *rest[len(states) :]])
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Object:
+    """Stands for an NNX object of the state, of which `jit` would return a detached copy."""
+
+    index: int
+
+
+def hide_objects(result: Any, states: Sequence[Any]) -> tuple[Any, bool]:
+    """Replaces the states' NNX objects in a result, and says whether there were any."""
+    objects = jax.tree.leaves(states, frameworks.is_nnx_state)
+    index = {id(one): i for i, one in enumerate(objects) if frameworks.is_nnx_state(one)}
+    leaves, treedef = jax.tree.flatten(result, lambda node: id(node) in index)
+    hidden = [_Object(index[id(leaf)]) if id(leaf) in index else leaf for leaf in leaves]
+    return jax.tree.unflatten(treedef, hidden), any(id(leaf) in index for leaf in leaves)
+
+
+def reveal_objects(result: Any, states: Sequence[Any]) -> Any:
+    """Undoes `hide_objects`, with the caller's own objects."""
+    objects = jax.tree.leaves(states, frameworks.is_nnx_state)
+    return jax.tree.map(
+        lambda leaf: objects[leaf.index] if isinstance(leaf, _Object) else leaf,
+        result,
+        is_leaf=lambda node: isinstance(node, _Object),
+    )
 
 
 def _like(sequence: Any, items: list[Any]) -> Any:

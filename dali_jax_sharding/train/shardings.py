@@ -1,6 +1,7 @@
 """`state_shardings` and `fsdp`: which sharding each leaf of a state gets."""
 
 import dataclasses
+import itertools
 import math
 import re
 import warnings
@@ -90,19 +91,38 @@ class _Leaf:
 class _Parameters:
     """Finds the parameter that an optimizer's leaf belongs to: its path ends like the leaf's."""
 
-    def __init__(self, leaves: Iterable[_Leaf]) -> None:
+    def __init__(self, leaves: Sequence[_Leaf]) -> None:
         self._by_ending: dict[Keys, list[_Leaf]] = {}
-        for leaf in sorted(leaves, key=lambda leaf: len(leaf.keys)):
-            if not leaf.in_optimizer and leaf.shape:
-                # A state such as `(array, opt_state)` has no key in common with its moments.
-                for start in range(len(leaf.keys) + (len(leaf.keys) == 1)):
+        for leaf in leaves:
+            # A state such as `(array, opt_state)` has no key in common with its moments.
+            for start in range(len(leaf.keys) + (len(leaf.keys) == 1 or leaf.in_optimizer)):
+                if leaf.shape:
                     self._by_ending.setdefault(leaf.keys[start:], []).append(leaf)
 
     def owner(self, leaf: _Leaf) -> _Leaf | None:
         for start in range(len(leaf.keys) + 1):
-            if found := self._by_ending.get(leaf.keys[start:]):
-                return next((one for one in found if one.shape == leaf.shape), found[0])
-        return None
+            alike = self._by_ending.get(leaf.keys[start:], [])
+            if found := [one for one in alike if not one.in_optimizer]:
+                break
+        else:
+            return None
+
+        def distance(one: _Leaf) -> tuple[bool, int, bool, int]:
+            shared = _shared_keys(one, leaf)
+            return one.shape != leaf.shape, -shared, "params" not in one.keys, len(one.keys)
+
+        nearest = min(map(distance, found))
+        tied = [one for one in found if distance(one) == nearest]
+        # Models side by side with their optimizers, as in a GAN, are paired in order.
+        depth = _shared_keys(tied[0], leaf) + 1
+        optimizers = list(dict.fromkeys(one.keys[:depth] for one in alike if one.in_optimizer))
+        paired = len(optimizers) == len(tied) and leaf.keys[:depth] in optimizers
+        return tied[optimizers.index(leaf.keys[:depth]) if paired else 0]
+
+
+def _shared_keys(one: _Leaf, other: _Leaf) -> int:
+    pairs = zip(one.keys, other.keys, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def state_shardings(state: Any, mesh: Mesh, rules: Iterable[Rule] = ()) -> Any:
@@ -121,8 +141,13 @@ def state_shardings(state: Any, mesh: Mesh, rules: Iterable[Rule] = ()) -> Any:
     return jax.tree.unflatten(jax.tree.structure(state), leaf_shardings(state, mesh, rules))
 
 
-def leaf_shardings(state: Any, mesh: Mesh, rules: Iterable[Rule]) -> list[NamedSharding | None]:
-    """Lists `state_shardings` in the order of the leaves."""
+def leaf_shardings(
+    state: Any, mesh: Mesh, rules: Iterable[Rule], given: Any = ()
+) -> list[NamedSharding | None]:
+    """Lists `state_shardings` in the order of the leaves.
+
+    Moments whose parameter is not in `state` follow it if it is among the arrays `given`.
+    """
     require_mesh(mesh)
     checked = _checked(rules)
     named = trees.named_leaves(state)
@@ -137,14 +162,19 @@ def leaf_shardings(state: Any, mesh: Mesh, rules: Iterable[Rule]) -> list[NamedS
         )
         for (keys, value), box, optimizer in zip(named, boxes, optimizers, strict=True)
     ]
-    parameters = _Parameters(leaves)
+    outside = [
+        _Leaf(keys, value.shape, value.sharding.spec, False)
+        for keys, value in trees.named_leaves(given)
+        if getattr(getattr(value, "sharding", None), "mesh", None) == mesh
+    ]
+    own, others = _Parameters(leaves), _Parameters(outside)
     matched: set[int] = set()
     shardings: list[NamedSharding | None] = []
     for leaf, (_, value) in zip(leaves, named, strict=True):
-        if not frameworks.is_array(value) and not isinstance(value, int | float | complex):
+        if not frameworks.is_traceable(value):
             shardings.append(None)
             continue
-        owner = parameters.owner(leaf) if leaf.in_optimizer else None
+        owner = own.owner(leaf) or others.owner(leaf) if leaf.in_optimizer else None
         names = [trees.join(one.keys) for one in (leaf, owner) if one]
         by_rule = [rule.spec(names, leaf.shape, mesh) for rule in checked]
         matched.update(i for i, spec in enumerate(by_rule) if spec is not None)

@@ -10,7 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from dali_jax_sharding import arguments, compat
-from dali_jax_sharding.train import donation, frameworks, meshes, packing
+from dali_jax_sharding.train import checks, donation, frameworks, meshes, packing
 from dali_jax_sharding.train.program import Options, Program
 from dali_jax_sharding.train.shardings import require_mesh
 from dali_jax_sharding.train.signature import Roles
@@ -82,6 +82,10 @@ class _Call:
     kept: list[Any]
 
 
+class _InsideTransform(TypeError):
+    """The arguments are being traced by `jit`, `grad` or the like."""
+
+
 class Step:
     """What `jit_step` returns."""
 
@@ -92,7 +96,10 @@ class Step:
         self._programs: dict[Any, list[Program]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = self._prepare(args, kwargs)
+        try:
+            call = self._prepare(args, kwargs)
+        except _InsideTransform:  # the outer transform then decides shardings and memory
+            return self._options.fn(*args, **kwargs)
         return self._run(call.program.jitted, call)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -101,7 +108,7 @@ class Step:
     def lower(self, *args: Any, **kwargs: Any) -> "_Lowered":
         """Lowers the step, for arrays or `jax.ShapeDtypeStruct`s. Nothing is donated."""
         call = self._prepare(args, kwargs)
-        return _Lowered(self, _noting(call.program.jitted.lower, call))
+        return _Lowered(self, call.program, _noting(call.program.jitted.lower, call))
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Call:
         states, rest = self._options.roles.sort(args, kwargs)
@@ -116,12 +123,14 @@ class Step:
             key = (fixed, tuple(live), treedef, _traits(leaves, exact=True), compat.context_mesh())
             program = self._find(key, graph)
             if program is None:
+                if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves + others):
+                    raise _InsideTransform("a step cannot be lowered inside a JAX transform")
                 if nested := [i for i, state in enumerate(pure) if packing.holds_nnx(state)]:
                     live = sorted(live + nested)
                     graph, own = self._split(states, live)
                     pure = own
                     continue
-                self._refuse_stray_nnx({**rest.traced(), **{s: v for s, _, v in rest.static}})
+                checks.check_arguments(self._options.roles, states, live, rest)
                 if len(self._programs) >= packing.MOST_REMEMBERED:
                     self._programs.clear()
                 program = Program(self._options, graph, pure, live, rest)
@@ -143,15 +152,6 @@ class Step:
             (program for program in candidates if program.graph is graph or program.graph == graph),
             None,
         )
-
-    def _refuse_stray_nnx(self, rest: Mapping[Any, Any]) -> None:
-        for slot, value in rest.items():
-            if packing.holds_nnx(value):
-                raise TypeError(
-                    f"{self._options.roles.name(slot)!r} is an NNX object but not state, so its "
-                    "updates would be lost; put it among the first arguments and raise states="
-                    f"{self._options.roles.states}"
-                )
 
     def _run(self, executable: Callable[..., Any], call: _Call) -> Any:
         donate = self._options.donate
@@ -197,8 +197,8 @@ def _noting(function: Callable[..., Any], call: _Call) -> Any:
 class _Stage:
     """One of `jax.stages`' objects, with all its attributes."""
 
-    def __init__(self, step: Step, stage: Any) -> None:
-        self._step, self._stage = step, stage
+    def __init__(self, step: Step, program: Program, stage: Any) -> None:
+        self._step, self._program, self._stage = step, program, stage
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stage, name)
@@ -206,10 +206,17 @@ class _Stage:
 
 class _Lowered(_Stage):
     def compile(self, *args: Any, **kwargs: Any) -> "_Compiled":
-        return _Compiled(self._step, self._stage.compile(*args, **kwargs))
+        return _Compiled(self._step, self._program, self._stage.compile(*args, **kwargs))
 
 
 class _Compiled(_Stage):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the compiled step, on the same arguments as the step itself."""
-        return self._step._run(self._stage, self._step._prepare(args, kwargs))
+        call = self._step._prepare(args, kwargs)
+        if call.program.compiled_in != self._program.compiled_in:
+            raise TypeError(
+                "the step was compiled for other static arguments, or a state with other "
+                "settings; lower it again, or call the step itself"
+            )
+        call.program = self._program
+        return self._step._run(self._stage, call)

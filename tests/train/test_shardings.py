@@ -42,6 +42,21 @@ def test_moments_follow_stacked_parameters():
     assert adam.count == P()
 
 
+def test_moments_find_their_parameter_among_namesakes():
+    p = {"w": jnp.zeros((8, 8))}
+    moments = models.ADAM.init(p)
+    got = specs({"ema": p, "params": p, "opt": moments}, ("params/w", P("model")))
+    assert (got["opt"][0].mu["w"], got["ema"]["w"]) == (P("model"), P())
+    got = specs((p, p, moments, moments), ("^0/w", P("data")), ("^1/w", P("model")))
+    assert [got[i][0].nu["w"] for i in (2, 3)] == [P("data"), P("model")]
+    got = specs([(p, moments)] * 2, ("^0/0/w", P("data")), ("^1/0/w", P("model")))
+    assert [got[i][1][0].nu["w"] for i in (0, 1)] == [P("data"), P("model")]
+    sharded = jax.device_put(p, NamedSharding(GRID, P("data")))
+    assert djs.init_state(models.ADAM.init, sharded, mesh=GRID)[0].mu["w"].sharding.spec == P(
+        "data"
+    )
+
+
 @pytest.mark.parametrize("kind", AXIS_TYPES)
 @pytest.mark.parametrize("under_mesh", [False, True])
 def test_annotations_come_before_rules(kind, under_mesh):

@@ -1,3 +1,4 @@
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -170,11 +171,13 @@ def test_a_step_that_fails_while_tracing_leaves_the_state_usable(name):
 def test_update_false_only_reads():
     model, *_ = djs.init_state(models.nnx_init, mesh=GRID)
     evaluate = djs.jit_step(lambda model, batch: model(batch["x"]).sum(), update=False)
-    assert evaluate(model, batch(0, GRID)) == evaluate(model, batch(0, GRID))
+    with pytest.warns(UserWarning, match="writes to.*model/norm/mean"):
+        assert evaluate(model, batch(0, GRID)) == evaluate(model, batch(0, GRID))
     assert not np.any(model.norm.mean[...])
     training = evaluate(model, batch(0, GRID))
     model.eval()
-    assert evaluate(model, batch(0, GRID)) != training
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert evaluate(model, batch(0, GRID)) != training
 
 
 def test_what_the_wrapper_returns():
@@ -236,6 +239,48 @@ def test_nnx_objects_may_change_between_calls():
         one.parent = nnx.data(one)
         step(one, other), step(one, other)
         assert (one.layer[...], other.layer[...]) == (27, 30)
+
+
+def test_a_returned_nnx_object_is_the_callers_own():
+    @djs.jit_step(mesh=GRID)
+    def step(probe):
+        probe.seen[...] += 1
+        return probe, {"seen": probe.seen[...]}
+
+    probe = models.Probe(None)
+    for count in (1, 2):
+        returned, figures = step(probe)
+        assert returned is probe and figures["seen"] == probe.seen[...] == count
+
+
+def test_tied_weights_stay_tied():
+    states = models.nnx_init()[:2]
+    for model, probe in (djs.constrain(states, P()), djs.unreplicate(djs.replicate(states))):
+        assert model.first is probe.layer and model is not states[0]
+    step = djs.jit_step(
+        lambda a, b: None, states=2, mesh=GRID, constrain=lambda s: djs.constrain(s, P())
+    )
+    step(*states)
+    assert states[1].layer.kernel[...].sharding.mesh == GRID
+
+
+def test_a_step_inside_another_transform():
+    step = djs.jit_step(lambda w, x: w + x.sum())
+    x = on(P("data"), np.ones(8))
+    assert jax.lax.fori_loop(0, 3, lambda _, w: step(w, x), 0.0) == 24
+    assert jax.grad(step)(1.0, x) == 1
+
+
+def test_a_compiled_step_refuses_other_static_arguments():
+    compiled = djs.jit_step(lambda w, k: w + k, static_argnums=1).lower(jnp.zeros(()), 1).compile()
+    assert compiled(jnp.zeros(()), 1) == 1
+    with pytest.raises(TypeError, match="other static arguments"):
+        compiled(jnp.zeros(()), 100)
+
+
+def test_an_argument_that_cannot_be_traced_is_named():
+    with pytest.raises(TypeError, match="'teacher/layers/1/fn' is.*not an array"):
+        djs.jit_step(lambda w, teacher: w)(0, models.equinox_init()[0])
 
 
 def test_a_split_nnx_state_is_a_plain_pytree():
@@ -338,9 +383,11 @@ def test_a_changed_structure_names_the_leaf(fn, message):
 
 def test_nnx_updates_are_never_lost_silently():
     model, probe, optimizer = models.nnx_init()
-    for stray in (optimizer, [optimizer]):
+    for stray in (optimizer, [optimizer], probe.seen):
         with pytest.raises(TypeError, match="'optimizer' is an NNX object but not state"):
             djs.jit_step(lambda model, optimizer: None)(model, stray)
+    with pytest.raises(TypeError, match="'state/step'.*separate states"):
+        djs.jit_step(lambda state: None)({"model": model, "step": 0})
     with pytest.raises(ValueError, match="'probe/more' is new"):
         djs.jit_step(lambda probe: setattr(probe, "more", nnx.Param(jnp.ones(1))))(probe)
     with pytest.raises(ValueError, match="outside the step"):
