@@ -4,7 +4,9 @@ import atexit
 import collections
 import contextlib
 import signal
+import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
@@ -77,6 +79,18 @@ class Prefetcher(Generic[T]):
         elif self._thread is not threading.current_thread():  # garbage collection runs anywhere
             self._thread.join(timeout)
 
+    def outwait_dali(self) -> None:
+        """Waits for a closed thread before the interpreter ends, which DALI would not survive.
+
+        Only a thread that stays in the user's own code, as in a stuck source, is left behind.
+        """
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        while self._thread and self._thread.is_alive() and time.monotonic() < deadline:
+            self._thread.join(_SIGNAL_POLL_SECONDS)
+            frame = sys._current_frames().get(self._thread.ident or 0)
+            if frame and frame.f_globals.get("__name__", "").startswith("nvidia.dali"):
+                deadline = time.monotonic() + _CLOSE_SECONDS
+
     def _attempt(self) -> T | BaseException:
         try:
             return self._produce()
@@ -109,7 +123,7 @@ def _close_all() -> None:
     for prefetcher in list(_live):
         prefetcher.close(timeout=0)
     for prefetcher in list(_live):
-        prefetcher.close()
+        prefetcher.outwait_dali()
 
 
 @contextlib.contextmanager

@@ -109,7 +109,7 @@ def test_ctrl_c_loses_no_batch(prefetch):
     assert result.stdout.strip() == f"True {list(range(8))}", result.stderr
 
 
-@pytest.mark.parametrize("kind", ["reader", "load", "stuck"])
+@pytest.mark.parametrize("kind", ["reader", "load", "stuck", "slow"])
 def test_a_script_that_takes_one_batch_exits_cleanly(kind, tmp_path):
     result = run_python(
         PRELUDE
@@ -126,7 +126,15 @@ def test_a_script_that_takes_one_batch_exits_cleanly(kind, tmp_path):
         def stuck(shard_id):
             return {"x": fn.external_source(lambda i: time.sleep(999 * (i > 2)) or np.ones(8))}
 
-        if kind == "load":
+        def slow(shard_id):
+            def function(x):
+                return time.sleep(0.1) or x
+
+            return {"x": fn.python_function(fn.random.uniform(), function=function)}
+
+        if kind == "slow":  # DALI is still at work when the script ends
+            iterator = djs.data_iterator(slow)(batch_size=32)
+        elif kind == "load":
             dataset, transform = djs.ImageFolder(root), lambda sample: decode(sample["data"])
             iterator = djs.load(dataset, transform, batch_size=32, sharding=sharding)
         else:
