@@ -75,6 +75,12 @@ class _Scan:
                 self._pass_over(entry.name)
             elif not _is_hidden(entry):
                 self.class_folders.append(entry)
+        plain = {_identity(one.path) for one in self.class_folders if not one.is_symlink()}
+        self.class_folders = [  # a link such as `latest` is no second class
+            one
+            for one in self.class_folders
+            if not one.is_symlink() or _identity(one.path) not in plain
+        ]
         real = pathlib.Path(root).resolve()
         self._above = {_identity(folder) for folder in (real, *real.parents)}
         self._classes = {_identity(folder.path) for folder in self.class_folders}

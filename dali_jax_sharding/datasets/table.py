@@ -15,12 +15,13 @@ Row = tuple[int, list[str]]
 _SAMPLE_LINES = 100
 _DELIMITERS = ("\t", ";", ",", " ")
 _EXTENSION = re.compile(r"[^.\s]\.(?![0-9]+$)[A-Za-z0-9]{2,5}$|\s\.[A-Za-z]{3,4}$")
+_MEDIA = "jpg jpeg png bmp tif tiff webp gif jp2 ppm pgm wav flac ogg mp3 mp4 npy".split()
 _PATH_AND_LABEL = re.compile(r'\s*(?:"(.+)"|(\S.*?))[ \t]+(\S+)\s*')
 _PATH_NAMES = (
     "path filepath imagepath imgpath audiopath relativepath file filename imagefile fname "
     "image img imagename audio wav"
 ).split()
-_LABEL_NAMES = "label labels class classname classid labelid labelname target category y".split()
+_LABEL_NAMES = "label labels class classname classid labelid labelname target category".split()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,7 @@ def entries(
     sniffer = _Sniffer(hints, exists)
     delimiter = hints.delimiter or sniffer.delimiter(sample, skipped)
     rows = _rows(itertools.chain(sample, lines), delimiter, skipped)
+    rows = (row for row in rows if not sniffer.is_comment(row[1]))
     top = list(itertools.islice(rows, _SAMPLE_LINES))
     if not top:
         return
@@ -69,6 +71,10 @@ def entries(
 
 def has_extension(cell: str) -> bool:
     return bool(_EXTENSION.search(cell))
+
+
+def _extension(cell: str) -> str:
+    return cell.rpartition(".")[2].lower()
 
 
 def _rows(lines: Iterable[str], delimiter: str, skipped: int) -> Iterator[Row]:
@@ -125,12 +131,25 @@ class _Sniffer:
 
     def __init__(self, hints: Hints, exists: Callable[[str], bool]) -> None:
         self._hints, self._exists = hints, exists
+        self._extensions: set[str] = set()  # of the files that exist, once `start` has seen some
 
     def _is_path(self, cell: str) -> bool:
-        return bool(cell) and (has_extension(cell) or self._exists(cell))
+        """A missing file counts if its type is likely; `file.name` in a header is no path."""
+        likely = not self._extensions or _extension(cell) in {*self._extensions, *_MEDIA}
+        return bool(cell) and ((likely and has_extension(cell)) or self._exists(cell))
 
     def _is_data(self, cells: Sequence[str]) -> bool:
         return len(cells) > 1 and any(map(self._is_path, cells))
+
+    def is_comment(self, cells: Sequence[str]) -> bool:
+        """A row that was commented out. A header may begin with "#" too, and so may a file."""
+        first = cells[0]
+        return (
+            first.startswith("#")
+            and first != "#"
+            and any(map(has_extension, cells))
+            and not self._exists(first)
+        )
 
     def _is_header(self, cells: Sequence[str]) -> bool:
         hints = self._hints
@@ -170,6 +189,9 @@ class _Sniffer:
     def start(self, top: Sequence[Row]) -> tuple[Row | None, int]:
         """Returns the header, if there is one, and the index of the first row of data."""
         hints = self._hints
+        self._extensions = {
+            _extension(c) for _, cells in top for c in cells if c and self._exists(c)
+        }
         if hints.skip_rows is not None and hints.header is not None:
             return (top[0], 1) if hints.header else (None, 0)
         real = (i for i, row in enumerate(top) if any(map(self._exists, filter(None, row[1]))))

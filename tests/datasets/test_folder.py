@@ -51,6 +51,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
         "root/a/sideways": "root/b",
         "root/a/self": "root/a/self",
         "root/again": "root",
+        "root/latest": "root/a",
         "root/b/more": "away",
         "root/b/twice": "away",
         "away/back": "away",
