@@ -22,7 +22,7 @@ from dali_jax_sharding.placement import report
 from dali_jax_sharding.placement.assembly import Batch, Finish
 from dali_jax_sharding.placement.collate import Collate
 from dali_jax_sharding.placement.layout import Layout, Shardings, default_layout, requested_layout
-from dali_jax_sharding.stream import Delivery, Stream, agreed_stream
+from dali_jax_sharding.stream import Delivery, Stream, agreed_stream, check_first_batch
 
 _SLOW_RESET_SECONDS = 10.0
 
@@ -106,9 +106,12 @@ class ShardedIterator:
         self._meter = Meter()
         self._warned: set[str] = set()
         self._adopt(agreed_stream(make_feed, layout, finish, prefetch))
-        if prepare_first_batch and isinstance(error := self._stream.queue.head(), MisfitError):
+        try:
+            if prepare_first_batch:
+                check_first_batch(self._stream)
+        except BaseException:
             self.close()
-            raise error
+            raise
         return self
 
     def _adopt(self, stream: Stream) -> None:

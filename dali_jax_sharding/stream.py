@@ -8,6 +8,7 @@ import numpy as np
 from jax.profiler import TraceAnnotation
 
 from dali_jax_sharding import processes
+from dali_jax_sharding.errors import MisfitError
 from dali_jax_sharding.feeds.protocol import Feed, Position, State
 from dali_jax_sharding.placement.assembly import Assembler, Batch, Finish
 from dali_jax_sharding.placement.layout import Layout
@@ -63,3 +64,18 @@ def agreed_stream(
     processes.require_same(shared, list(shared[layout.processes[0]]))
     stream.feed.check_claims([one["claims"] for one in reports.values()])
     return stream
+
+
+def check_first_batch(stream: Stream) -> None:
+    """Waits for the first batch, and raises if it shows the arguments to be wrong."""
+
+    def first() -> dict[str, str]:
+        item = stream.queue.head()
+        if isinstance(item, MisfitError):
+            raise item
+        batch = item.batch if isinstance(item, Delivery) else {}  # a failure waits for its step
+        return {f"output {name!r}": f"{x.dtype}{list(x.shape)}" for name, x in batch.items()}
+
+    _, reports = processes.exchange(stream.layout.processes, first, dict)
+    if made := {process: one for process, one in reports.items() if one}:
+        processes.require_same(made, list(next(iter(made.values()))))

@@ -31,6 +31,8 @@ class Finish:
     collate: Mapping[str, Collate]
     x64: bool = dataclasses.field(default_factory=compat.x64_enabled)
     """Read on the user's thread, because `enable_x64` does not reach the prefetch thread."""
+    shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
+    """Across processes, each output's first sample shape, which outlives any one stream."""
 
     def __post_init__(self) -> None:
         if self.mask is not None and not (isinstance(self.mask, str) and self.mask):
@@ -111,6 +113,15 @@ class Assembler:
 
     def _place(self, name: str, blocks: Sequence[Rows]) -> jax.Array:
         sample = buffers.common_shape(name, blocks)
+        if (
+            len(self._layout.processes) > 1
+            and self._finish.shapes.setdefault(name, sample) != sample
+        ):
+            raise DataError(
+                f"output {name!r} changes its samples' shape from {self._finish.shapes[name]} to "
+                f"{sample}, which the other processes cannot know; give them one shape, "
+                "or use pad_to"
+            )
         route = self._route(name, len(blocks[0]), sample)
         source, wanted = self._dtype(name, blocks)
         shape = (len(blocks[0]), *sample)

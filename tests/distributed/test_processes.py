@@ -73,6 +73,8 @@ def test_disagreement_is_an_error_on_every_process():
         "seeded replicas": "^$",
         "several lengths": r"use pad_to\(4\)",
         "one length": "^$",
+        "ragged": r"'x'.*int32\[2, 1\].*int32\[2, 2\]",
+        "ragged later": "step 1.*changes its samples' shape",
         "stack": "use a sharding",
     }
     for messages in results("refusals", 2, 1):

@@ -164,13 +164,17 @@ def refusals():
         "seeded replicas": lambda: by_hand(replicas, seed=1),
         "several lengths": lambda: ragged([2, 4]),
         "one length": lambda: ragged(4),
+        "ragged": lambda: djs.load({"x": [[1], [1, 2]]}, batch_size=2, sharding=rows),
+        "ragged later": lambda: list(
+            djs.load({"x": [[1], [1], [1, 2], [1, 2, 3]]}, batch_size=2, sharding=rows)
+        ),
         "stack": lambda: from_dataset(None, devices=jax.local_devices()),
     }
     messages = {}
     for name, case in cases.items():
         try:
             messages[name] = case() and ""
-        except ValueError as error:
+        except (ValueError, djs.DataError) as error:
             messages[name] = str(error)
     return messages
 
