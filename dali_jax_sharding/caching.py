@@ -13,8 +13,8 @@ import numpy as np
 
 from dali_jax_sharding import arguments, hashing
 from dali_jax_sharding.datasets import store
+from dali_jax_sharding.datasets.adapters import as_records
 from dali_jax_sharding.datasets.files import Path
-from dali_jax_sharding.datasets.records import as_records
 from dali_jax_sharding.feeds.graph import Transform
 from dali_jax_sharding.feeds.lane import Lane
 from dali_jax_sharding.feeds.program import Program
@@ -52,6 +52,10 @@ def cache(dataset: Any, transform: Transform | None, directory: Path) -> store.C
     classes = getattr(dataset, "classes", None)
     named = isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes)
     recipe = [records.size, graph.names, graph.passed, graph.signature]
+    if graph.computed:
+        from dali_jax_sharding.feeds import tracing
+
+        recipe.append(tracing.keyword_inputs(program.transform, program.fields))
     facts = {
         "size": records.size,
         "classes": classes if named else None,

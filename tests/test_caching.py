@@ -97,6 +97,13 @@ def test_one_changed_value_is_noticed(kind, tmp_path):
     assert djs.cache({"x": values}, None, tmp_path)[501]["x"] == -1
 
 
+def test_the_keyword_of_an_input_is_part_of_the_transform(tmp_path):
+    dataset = {"x": np.arange(4)[None], "n": np.array([1])}
+    for cut, expected in [(lambda x, n: x[:n], [0]), (lambda x, n: x[n:], [1, 2, 3])]:
+        cached = djs.cache(dataset, lambda s, cut=cut: {"y": cut(s["x"], s["n"])}, tmp_path)
+        assert cached[0]["y"].tolist() == expected
+
+
 def test_a_changed_constant_is_noticed(tmp_path):
     def scaled(factor):
         factors = np.full(2000, 1.0, np.float32)

@@ -15,7 +15,7 @@ from nvidia.dali import fn
 from dali_jax_sharding import arguments
 from dali_jax_sharding.cli import inputs
 from dali_jax_sharding.cli.output import columns
-from dali_jax_sharding.datasets.records import as_records
+from dali_jax_sharding.datasets.adapters import as_records
 from dali_jax_sharding.errors import DataError
 from dali_jax_sharding.feeds.lane import Lane, reason
 from dali_jax_sharding.feeds.program import Program

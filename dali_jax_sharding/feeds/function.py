@@ -192,7 +192,8 @@ class FunctionFeed(PipelineFeed):
     def check_claims(self, claims: Sequence[Any]) -> None:
         super().check_claims(claims)
         parameters = inspect.signature(self._recipe.call.function).parameters
-        if self.blocks.count > 1 and self._sources and "shard_id" not in parameters:
+        reads = self._sources or any("reader" in kind.lower() for kind in self._operators)
+        if self.blocks.count > 1 and reads and "shard_id" not in parameters:
             warnings.warn(
                 f"the pipeline function takes no shard_id, so its {self.blocks.count} pipelines "
                 "cannot tell their sources apart and may all give the same rows",

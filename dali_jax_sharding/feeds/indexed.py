@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dali_jax_sharding import arguments
-from dali_jax_sharding.datasets.records import as_records
+from dali_jax_sharding.datasets.adapters import as_records
 from dali_jax_sharding.feeds import state
 from dali_jax_sharding.feeds.graph import Transform
 from dali_jax_sharding.feeds.lane import Lane, Task
@@ -100,7 +100,8 @@ def plan_job(
         raise ValueError("mask=None would hide the rows that on_error='skip' skips; keep the mask")
     if not masked:
         _refuse_padding(sampling, 0)
-    program = Program.plan(records, transform, _own_samples(sampling, blocks), gpus[0])
+    own_rows = blocks.rows * len(blocks.local)
+    program = Program.plan(records, transform, _own_samples(sampling, blocks), gpus[0], own_rows)
     threads = max(1, threads // len(gpus))
     skip = on_error == "skip"
     return Job(program, sampling, blocks, gpus, threads, masked, skip, records.fingerprint())
@@ -187,7 +188,9 @@ class IndexedFeed(Feed[int]):
             "batch_size": job.sampling.batch_size,
             "drop_last": job.sampling.drop_last,
             "on_error": "skip" if job.skip else "raise",
-            "types": {name: str(field.dtype) for name, field in job.program.needed.items()},
+            "types": {
+                name: [str(field.dtype), field.ndim] for name, field in job.program.needed.items()
+            },
             "samples_delivered": self.start.mark,
         }
 

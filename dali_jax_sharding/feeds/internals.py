@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ class Operator:
     """The arguments that are not other operators' outputs."""
     inputs: tuple[tuple[int, int], ...]
     """For each input: the operator's place in the list, and which of its outputs."""
+    positional_inputs: int
     random: bool
     stateful: bool
     call: int
@@ -49,6 +51,7 @@ def operators(pipeline: Pipeline) -> list[Operator]:
                 name=op.name,
                 arguments={key: given[key] for key in given if not key.startswith("_")},
                 inputs=tuple((place[id(node.source)], node.index or 0) for node in op.inputs),
+                positional_inputs=op.spec.NumRegularInput(),
                 random=schema.HasRandomStateArg(),
                 stateful=schema.IsStateful(),
                 call=op.relation_id,
@@ -60,6 +63,18 @@ def operators(pipeline: Pipeline) -> list[Operator]:
 
 def _nodes(outputs: Sequence[Any]) -> list[Node]:
     return [node for node in outputs if hasattr(node, "source")]
+
+
+def keyword_inputs(pipeline: Pipeline) -> list[str]:
+    """Lists the keywords under which operators take other operators' outputs, in graph order.
+
+    Only the serialised graph has them: protobuf field 4 of an input whose field 3 is true.
+    """
+    serialised = pipeline.serialize()
+    return [
+        serialised[match.end() : match.end() + match[1][0]].decode("latin-1")
+        for match in re.finditer(rb'\x12\x03cpu\x18\x01"(.)', serialised, re.DOTALL)
+    ]
 
 
 def returned(pipeline: Pipeline) -> tuple[Any, ...]:

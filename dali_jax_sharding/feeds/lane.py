@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -82,31 +81,30 @@ class Lane:
             if isinstance(error, SampleError) and not skip:
                 raise
             failure = error
-        bad = {}
-        for row, fault in self._faults(task):
-            if not skip:
-                name = self._program.records.name(task.indices[row])
-                raise DataError(f"cannot transform {name}: {fault}") from fault.__cause__
-            bad[row] = reason(fault)
+        # DALI does not say which row failed, so each is tried alone.
+        bad, singles = {}, []
+        for row, index in enumerate(task.indices):
+            single = self.read(task.indices[row : row + 1], task.epoch, task.position + row)
+            try:
+                self._outputs(self.start(single))
+            except DataError as fault:
+                if not skip:
+                    name = self._program.records.name(index)
+                    raise DataError(f"cannot transform {name}: {fault}") from fault.__cause__
+                bad[row], single = reason(fault), self._stand_in
+            singles.append(single)
         if not skip:
             raise failure
-        indices = task.indices.copy()
-        if bad:
-            indices[list(bad)] = self._stand_in
-        # Every good row keeps its position, and therefore its random numbers.
-        return self.run(indices, task.epoch, task.position), bad
+        # Every good row keeps its position, and therefore its random numbers. None is read again.
+        fields: dict[str, HostRows] = {
+            name: [np.asarray(single.fields[name][0]) for single in singles]
+            for name in self._needed
+        }
+        return self._outputs(self.start(Task(task.indices, task.epoch, task.position, fields))), bad
 
-    def _faults(self, task: Task) -> Iterator[tuple[int, DataError]]:
-        """Tries each row alone, since DALI does not say which one failed."""
-        for row in range(len(task.indices)):
-            try:
-                self.run(task.indices[row : row + 1], task.epoch, task.position + row)
-            except DataError as error:
-                yield row, error
-
-    def run(self, indices: np.ndarray, epoch: int = 0, position: int = 0) -> dict[str, Rows]:
+    def run(self, indices: np.ndarray) -> dict[str, Rows]:
         """Takes some samples through the lane, and raises if any is bad."""
-        return self._outputs(self.start(self.read(indices, epoch, position)))
+        return self._outputs(self.start(self.read(indices, 0, 0)))
 
     def _outputs(self, task: Task) -> dict[str, Rows]:
         if task.error:
@@ -119,17 +117,18 @@ class Lane:
         }
 
     @functools.cached_property
-    def _stand_in(self) -> int:
+    def _stand_in(self) -> Task:
         """Finds a good sample to fill skipped rows: the same one, whatever the blocks are."""
         size = self._program.records.size
         tries = Order(size, 0).take(0, 0, min(size, _STAND_IN_TRIES))
         for index in tries:
+            task = self.read(np.array([index]), 0, 0)
             try:
-                self.run(np.array([index]))
+                self._outputs(self.start(task))
             except DataError as error:
                 failure = error
             else:
-                return int(index)
+                return task
         raise DataError(
             f"all {len(tries)} samples that were tried fail, so the transform or the whole "
             f"dataset is at fault: {failure}"

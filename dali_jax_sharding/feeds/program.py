@@ -7,6 +7,8 @@ from typing import Self
 from dali_jax_sharding.datasets.records import Field, Records
 from dali_jax_sharding.feeds.graph import Graph, Transform
 
+_PROBES = 16
+
 
 @dataclasses.dataclass(frozen=True)
 class Program:
@@ -22,11 +24,12 @@ class Program:
         transform: Transform | None,
         candidates: Iterable[int],
         gpu: int | None = None,
+        rows: int = _PROBES,
     ) -> Self:
-        """Traces the transform. `candidates` are samples that may be read to find the fields."""
+        """Traces the transform. Up to `rows` of `candidates` may be read to find the fields."""
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function or None, got {transform!r:.80}")
-        fields = records.fields(candidates)
+        fields = records.fields(candidates, min(rows, _PROBES))
         if not fields:
             raise ValueError("the dataset's samples have no fields")
         if transform is None:

@@ -65,7 +65,10 @@ def trace(
     field_of = {node.name: name for name, node in sample.items()}
     operators = [op for op in listed if op.name not in field_of]
     _refuse_unkeyable(listed, field_of)
-    wiring = [[field_of.get(op.name, op.kind), _plain(op.arguments), op.inputs] for op in listed]
+    wiring = [
+        [field_of.get(op.name, op.kind), _plain(op.arguments), op.inputs, op.positional_inputs]
+        for op in listed
+    ]
     places = {op.name: i for i, op in enumerate(listed)}
     ends = [[places[node.source.name], node.index] for node in computed]
     graph = Graph(
@@ -78,6 +81,12 @@ def trace(
         opaque=tuple(op.label for op in operators if _runs_python(op)),
     )
     return pipeline, graph
+
+
+def keyword_inputs(transform: Transform, fields: Mapping[str, Field]) -> list[str]:
+    """Completes a graph's signature, which has each input but not the keyword that it goes by."""
+    pipeline, _ = trace(transform, fields, batch_size=1, num_threads=1, device_id=None)
+    return internals.keyword_inputs(pipeline)
 
 
 def _check_outputs(outputs: Any) -> None:
@@ -113,8 +122,8 @@ def _refuse_unkeyable(listed: Sequence[Operator], own_sources: Mapping[str, str]
             continue
         if op.random and depth:
             why = "is random and inside an `if`; draw the numbers before the `if`"
-        elif op.kind == "Pad" and "shape" not in op.arguments:
-            why = "pads to the longest row of its block; give it a shape, or use pad_to"
+        elif op.kind == "Pad" and np.min(op.arguments.get("shape", 0)) < 1:
+            why = "pads to the longest row of its block; give it a fixed shape, or use pad_to"
         elif op.kind in ("BatchPermutation", "PermuteBatch") or any(
             op.arguments.get(flag) for flag in ("batch", "batch_processing")
         ):

@@ -32,7 +32,8 @@ class Worker:
             if traced != self._graph:
                 raise ValueError(
                     "the transform cannot be keyed by position: it builds another graph each "
-                    "time it is called; draw random numbers with nvidia.dali.fn.random"
+                    "time it is called; draw random numbers with nvidia.dali.fn.random, and do not "
+                    "change the variables that it captures"
                 )
             try:
                 pipeline.build()

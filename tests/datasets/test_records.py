@@ -104,7 +104,23 @@ def test_a_subclass_may_override_getitem(folder):
 
 def test_a_value_is_never_cut_to_the_first_samples_type():
     with pytest.raises(djs.DataError, match="sample 1.*'x' is int64 in other samples, but 2.5"):
-        next(djs.load([{"x": 1}, {"x": 2.5}], batch_size=2))
+        list(djs.load([{"x": 1}, {"x": 2.5}], batch_size=1))
+    assert next(djs.load([{"x": 1}, {"x": 2.5}], batch_size=2))["x"].tolist() == [1, 2.5]
+    assert next(djs.load({"x": [1, 2.5] + [1] * 999}, batch_size=2))["x"].tolist() == [1, 2.5]
+
+
+@pytest.mark.parametrize("odd", [None, np.ones(2, "f4")], ids=["None", "another rank"])
+@pytest.mark.parametrize("at", [0, 5])
+def test_an_odd_sample_is_the_one_that_is_skipped(at, odd):
+    dataset = [{"id": i, "x": odd if i == at else np.ones((2, 2), "f4")} for i in range(12)]
+
+    def total(sample):
+        return {"id": sample["id"], "x": fn.reductions.sum(sample["x"])}
+
+    for devices in (1, 4):
+        batches = djs.load(dataset, total, batch_size=4, sharding=rows_on(devices), on_error="skip")
+        with pytest.warns(UserWarning, match=f"sample {at}"):
+            assert valid_ids(batches) == [i for i in range(12) if i != at]
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def test_a_billion_samples_start_and_resume_in_constant_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(set(seen)) == 11 and iterator.epoch == 10**6 + 1
-    assert peak < 5e6 and dataset.reads <= 1 + 3 * 8
+    assert peak < 5e6 and dataset.reads <= 4 * 8
 
 
 @pytest.mark.parametrize("change", ["add", "rename", "rewrite", "relabel"])
@@ -241,6 +241,21 @@ def test_a_getitem_that_raises(transform):
     assert seen == [1, 2, 3, 4, 5, 7, 8, 9]
     with pytest.raises(djs.DataError, match="no sample is readable"):
         djs.load(Flawed(range(10)), transform, batch_size=4, on_error="skip")
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+def test_skip_survives_reads_that_fail_now_and_then():
+    class Flaky(Flawed):
+        reads = 0
+
+        def __getitem__(self, i):
+            self.reads += 1
+            self.bad = {i} if self.reads % 4 == 0 else ()
+            return super().__getitem__(i)
+
+    batch = next(djs.load(Flaky(()), batch_size=10, on_error="skip"))
+    assert valid_ids([batch]) == np.flatnonzero(batch["valid"]).tolist()
+    assert 7 <= batch["valid"].sum() <= 8
 
 
 def test_skip_does_not_hide_a_broken_transform(folder):

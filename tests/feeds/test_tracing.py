@@ -110,6 +110,7 @@ def test_conditionals_are_keyed_too(operation, recwarn):  # DALI's policies use 
         (lambda x: fn.permute_batch(x, indices=fn.batch_permutation()), "mixes the rows"),
         (lambda x: fn.normalize(x, batch=True), "mixes the rows"),
         (fn.pad, "pad_to"),
+        (lambda x: fn.pad(x, axes=[0], shape=[-1]), "pad_to"),
         (lambda x: fn.external_source(lambda: np.ones(8)), "state of its own"),
         (lambda x, counter=itertools.count(): x + next(counter), "another graph"),  # noqa: B008
     ],
