@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import importlib.metadata
 import json
 import platform
@@ -35,9 +36,11 @@ def _versions() -> dict[str, str]:
 
 
 def _dali_gpus() -> list[int]:
-    if not backend.IsDriverInitialized():
+    try:
+        ctypes.CDLL("libcuda.so.1")  # with no driver, DALI would print a complaint of its own
+        return list(range(backend.GetCUDADeviceCount()))
+    except (OSError, RuntimeError):
         return []
-    return list(range(backend.GetCUDADeviceCount()))
 
 
 def _hand_off(placement: dict[str, Any], *, copies: bool, exec_dynamic: bool = True) -> str | None:

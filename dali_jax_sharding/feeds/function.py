@@ -55,6 +55,8 @@ class Call:
             raise TypeError("batch_size is missing; give the size of the global batch")
         options = {key: value for key, value in given.items() if key in _PIPELINE_OPTIONS}
         options["batch_size"] = arguments.integer("batch_size", given["batch_size"], least=1)
+        if "device_id" in kwargs:
+            options["device_id"] = kwargs["device_id"]  # None too: it asks for the CPU
         if "seed" in options:
             options["seed"] = arguments.integer("seed", options["seed"], least=-1)
         shard = {

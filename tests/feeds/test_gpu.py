@@ -47,7 +47,8 @@ def test_a_matching_block_is_not_copied(stacked, gpus):
 
 def test_pad_to(gpus):
     pipelines = on_gpu(gpus[:1], lambda i: [np.int32([1]), np.int32([2, 3])])
-    iterator = djs.ShardedIterator(pipelines, ["x"], collate={"x": djs.pad_to(3, value=9)})
+    collate = {"x": djs.pad_to(3, value=9)}
+    iterator = djs.ShardedIterator(pipelines, ["x"], sharding=over(gpus[:1], P()), collate=collate)
     assert next(iterator)["x"].tolist() == [[1, 9, 9], [2, 3, 9]]
 
 
