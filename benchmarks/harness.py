@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dali_jax_sharding.progress import Progress
+from dali_jax_sharding._util.progress import Progress
 
 OURS = "dali_jax_sharding"
 

@@ -16,7 +16,7 @@ from nvidia.dali.plugin.jax import DALIGenericIterator
 
 from benchmarks.harness import Loader, endless, placed
 from benchmarks.sources import Sample, Source
-from dali_jax_sharding.arguments import usable_cores
+from dali_jax_sharding._util.arguments import usable_cores
 from dali_jax_sharding.placement.layout import cuda_ordinal
 
 NVIDIA = "NVIDIA's plugin"

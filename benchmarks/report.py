@@ -15,7 +15,7 @@ import jax
 from matplotlib.figure import Figure
 
 from benchmarks.harness import OURS, Result, Setting, Target, Work
-from dali_jax_sharding.arguments import usable_cores
+from dali_jax_sharding._util.arguments import usable_cores
 
 _PACKAGES = (
     "jax",

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import orbax.checkpoint as ocp
 
-from dali_jax_sharding.feeds.protocol import State
-from dali_jax_sharding.iterator import ShardedIterator
+from dali_jax_sharding.feed.contract import State
+from dali_jax_sharding.iteration.iterator import ShardedIterator
 
 __all__ = ["IteratorRestore", "IteratorSave"]
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 
-from dali_jax_sharding import arguments
-from dali_jax_sharding.builders import load
+from dali_jax_sharding._util import arguments
+from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.cli import inputs
 from dali_jax_sharding.cli.output import columns
-from dali_jax_sharding.progress import Progress
+from dali_jax_sharding.entry_points.load import load
 
 _ROUNDS = 3
 

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from nvidia.dali import fn
 
-from dali_jax_sharding import arguments
+from dali_jax_sharding._util import arguments
+from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.cli import inputs
 from dali_jax_sharding.cli.output import columns
 from dali_jax_sharding.datasets.adapters import as_records
 from dali_jax_sharding.errors import DataError
-from dali_jax_sharding.feeds.lane import Lane, reason
-from dali_jax_sharding.feeds.program import Program
-from dali_jax_sharding.progress import Progress
+from dali_jax_sharding.indexed.lane import Lane, reason
+from dali_jax_sharding.indexed.program import Program
 
 _ROWS = 32
 _CLASSES_SHOWN = 40

@@ -22,7 +22,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 import dali_jax_sharding as djs
-from dali_jax_sharding.progress import Progress
+from dali_jax_sharding._util.progress import Progress
 
 _CREDIT = "UCI handwritten digits (E. Alpaydin and C. Kaynak), from scikit-learn"
 _SIDE = 16

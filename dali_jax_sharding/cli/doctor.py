@@ -16,9 +16,9 @@ from nvidia import dali
 from nvidia.dali import backend, fn
 
 from dali_jax_sharding import __version__
-from dali_jax_sharding.builders import data_iterator, decoder_device
 from dali_jax_sharding.cli import inputs
 from dali_jax_sharding.cli.output import columns
+from dali_jax_sharding.entry_points.data_iterator import data_iterator, decoder_device
 
 _STEPS, _ROWS, _WIDTH = 6, 4, 2**14
 

@@ -11,10 +11,11 @@ import numpy as np
 from nvidia.dali import fn
 from PIL import Image, ImageDraw, ImageFont
 
-from dali_jax_sharding.builders import decoder_device, load
+from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.cli import inputs
 from dali_jax_sharding.cli.output import plain
-from dali_jax_sharding.progress import Progress
+from dali_jax_sharding.entry_points.data_iterator import decoder_device
+from dali_jax_sharding.entry_points.load import load
 
 _TILE, _GAP, _LINE, _PER_LINE = 112, 10, 22, 8
 _MOST_ROWS = 4096

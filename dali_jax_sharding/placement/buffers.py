@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dali_jax_sharding import compat
+from dali_jax_sharding._util import compat
 from dali_jax_sharding.errors import DataError
 from dali_jax_sharding.placement.geometry import Shape
 

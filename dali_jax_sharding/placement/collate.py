@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dali_jax_sharding import arguments, compat
+from dali_jax_sharding._util import arguments, compat
 from dali_jax_sharding.errors import DataError
 from dali_jax_sharding.placement import buffers
 from dali_jax_sharding.placement.buffers import DeviceRows, Rows

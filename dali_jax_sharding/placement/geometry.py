@@ -11,8 +11,8 @@ from collections.abc import Mapping
 
 from jax.sharding import Sharding
 
-from dali_jax_sharding import compat
-from dali_jax_sharding.compat import Device
+from dali_jax_sharding._util import compat
+from dali_jax_sharding._util.compat import Device
 
 Shape = tuple[int, ...]
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.sharding import Sharding
 
-from dali_jax_sharding import compat, stacks
-from dali_jax_sharding.compat import Device
+from dali_jax_sharding._util import compat, stacks
+from dali_jax_sharding._util.compat import Device
 from dali_jax_sharding.placement.geometry import Blocks, bands_of
 
 Shardings = Sharding | Mapping[str, Sharding]
@@ -148,6 +148,22 @@ def requested_layout(sharding: Shardings | None, devices: Sequence[Device] | Non
         stacked = stacks.stack_sharding(devices)
         return Layout(stacked, stack=len(stacked.device_set))
     return None if sharding is None else Layout(sharding)
+
+
+def whole_job_layout(sharding: Shardings | None, devices: Sequence[Device] | None) -> Layout | None:
+    """Returns the layout that the user named, for an entry point that divides the data itself."""
+    layout = requested_layout(sharding, devices)
+    if devices is not None and jax.process_count() > 1:
+        raise ValueError(
+            "with devices, every process would read the same samples; use a sharding over all "
+            "processes, or build this process's pipelines for ShardedIterator yourself"
+        )
+    return layout
+
+
+def one_device_layout(gpu: int | None, pmap_compatible: bool | None) -> Layout:
+    """Lays out a single pipeline that came with no placement. A negative `gpu` means none."""
+    return default_layout([None if gpu is None or gpu < 0 else gpu], pmap_compatible)
 
 
 def default_layout(gpus: Sequence[int | None], pmap_compatible: bool | None) -> Layout:

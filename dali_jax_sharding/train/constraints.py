@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, Sharding
 
-from dali_jax_sharding import compat
+from dali_jax_sharding._util import compat
 from dali_jax_sharding.train import frameworks, packing, trees
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from dali_jax_sharding import compat
+from dali_jax_sharding._util import compat
 from dali_jax_sharding.train import frameworks, packing
 from dali_jax_sharding.train.packing import Form
 from dali_jax_sharding.train.shardings import Rule, leaf_shardings, require_mesh

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from dali_jax_sharding import arguments
+from dali_jax_sharding._util import arguments
 from dali_jax_sharding.train import trees
 from dali_jax_sharding.train.constraints import constrain
 

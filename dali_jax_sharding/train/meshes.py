@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from dali_jax_sharding import compat
+from dali_jax_sharding._util import compat
 
 
 def common_mesh(given: Mesh | None, leaves: Iterable[tuple[str, Any]]) -> Mesh | None:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from dali_jax_sharding import compat, stacks
-from dali_jax_sharding.compat import Device
+from dali_jax_sharding._util import compat, stacks
+from dali_jax_sharding._util.compat import Device
 from dali_jax_sharding.train import packing, trees
 from dali_jax_sharding.train.packing import Form
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh
 
-from dali_jax_sharding import compat
+from dali_jax_sharding._util import compat
 from dali_jax_sharding.train import donation, frameworks, meshes, packing, results, signature, trees
 from dali_jax_sharding.train.packing import Form
 from dali_jax_sharding.train.shardings import leaf_shardings

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dali_jax_sharding import arguments
+from dali_jax_sharding._util import arguments
 from dali_jax_sharding.train import frameworks, trees
 from dali_jax_sharding.train.trees import Keys
 

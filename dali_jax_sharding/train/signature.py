@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from dali_jax_sharding import arguments
+from dali_jax_sharding._util import arguments
 
 Slot = int | str
 """An argument's position, or its keyword."""

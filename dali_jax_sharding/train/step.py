@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from dali_jax_sharding import arguments, compat
+from dali_jax_sharding._util import arguments, compat
 from dali_jax_sharding.train import checks, donation, frameworks, meshes, packing
 from dali_jax_sharding.train.program import Options, Program
 from dali_jax_sharding.train.shardings import require_mesh

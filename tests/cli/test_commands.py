@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from dali_jax_sharding.cli import main
-from dali_jax_sharding.feeds import tensors
+from dali_jax_sharding.dali import tensors
 from tests import data
 from tests.helpers import run_python
 

@@ -8,8 +8,8 @@ from jax.sharding import PartitionSpec as P
 from nvidia.dali import fn
 
 import dali_jax_sharding as djs
-from dali_jax_sharding import compat
-from dali_jax_sharding.feeds import tensors
+from dali_jax_sharding._util import compat
+from dali_jax_sharding.dali import tensors
 from tests.helpers import AXIS_TYPES, array_pipelines, mesh, pipeline, rows_on
 
 X = np.arange(2 * 24 * 4 * 8, dtype=np.float32).reshape(2, 24, 4, 8)

@@ -5,7 +5,7 @@ from nvidia.dali import fn, types
 from PIL import Image
 
 import dali_jax_sharding as djs
-from dali_jax_sharding import arguments
+from dali_jax_sharding._util import arguments
 from tests import data
 from tests.helpers import epochs, pipeline, rows_on
 from tests.placement.test_assembly import hand_off  # noqa: F401

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import dali_jax_sharding as djs
-from dali_jax_sharding import compat
+from dali_jax_sharding._util import compat
 from tests.helpers import AXIS_TYPES, mesh, rows_on
 from tests.train import models
 

@@ -9,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import dali_jax_sharding as djs
-from dali_jax_sharding import compat
+from dali_jax_sharding._util import compat
 from tests.helpers import mesh, rows_on
 from tests.train import models
 

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import dali_jax_sharding as djs
-from dali_jax_sharding import compat
+from dali_jax_sharding._util import compat
 from tests.helpers import AXIS_TYPES, mesh, run_python
 from tests.train import models
 from tests.train.models import FRAMEWORKS, arrays, batch

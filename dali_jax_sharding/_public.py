@@ -1,0 +1,27 @@
+"""The public names of the package. This is the only list of them in the source.
+
+`import x as x` tells a type checker that the name is exported.
+"""
+
+from dali_jax_sharding.datasets.formats.image_folder import ImageFolder as ImageFolder
+from dali_jax_sharding.datasets.formats.manifest.dataset import Manifest as Manifest
+from dali_jax_sharding.entry_points.cache import cache as cache
+from dali_jax_sharding.entry_points.data_iterator import data_iterator as data_iterator
+from dali_jax_sharding.entry_points.data_iterator import decoder_device as decoder_device
+from dali_jax_sharding.entry_points.load import load as load
+from dali_jax_sharding.errors import DataError as DataError
+from dali_jax_sharding.iteration.iterator import ShardedIterator as ShardedIterator
+from dali_jax_sharding.placement.collate import pad_to as pad_to
+from dali_jax_sharding.placement.collate import resize_to as resize_to
+from dali_jax_sharding.train.constraints import constrain as constrain
+from dali_jax_sharding.train.init import init_state as init_state
+from dali_jax_sharding.train.loops import masked_mean as masked_mean
+from dali_jax_sharding.train.loops import microbatches as microbatches
+from dali_jax_sharding.train.loops import scan as scan
+from dali_jax_sharding.train.pmap import from_pmap as from_pmap
+from dali_jax_sharding.train.pmap import replicate as replicate
+from dali_jax_sharding.train.pmap import to_pmap as to_pmap
+from dali_jax_sharding.train.pmap import unreplicate as unreplicate
+from dali_jax_sharding.train.shardings import fsdp as fsdp
+from dali_jax_sharding.train.shardings import state_shardings as state_shardings
+from dali_jax_sharding.train.step import jit_step as jit_step

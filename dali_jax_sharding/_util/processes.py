@@ -1,0 +1,138 @@
+"""Agreement between the processes of a `jax.distributed` job.
+
+Everything here goes through the coordination service's key-value store and not through a
+collective, so it can time out and needs no device.
+"""
+
+import atexit
+import collections
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from dali_jax_sharding._util import compat
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 600.0
+_GRACE_SECONDS = 5.0
+_FAILURES = "dali_jax_sharding/failures/"
+_rounds: collections.Counter[tuple[int, ...]] = collections.Counter()
+
+
+def exchange(
+    processes: tuple[int, ...], work: Callable[[], T], report: Callable[[T], Any]
+) -> tuple[T, dict[int, Any]]:
+    """Runs `work` here, and returns its result with every process's `report` of its own.
+
+    If `work` raises on any process, this raises on all of them.
+    """
+    if len(processes) == 1:
+        result = work()
+        return result, {processes[0]: report(result)}
+    try:
+        result = work()
+        message = {"report": report(result)}
+    except Exception as error:
+        _gather(processes, {"error": f"{type(error).__name__}: {error}"})
+        raise
+    messages = _gather(processes, message)
+    for process, received in messages.items():
+        if "error" in received:
+            raise ValueError(f"process {process} failed with {received['error']}")
+    watchdog.start()
+    return result, {process: received["report"] for process, received in messages.items()}
+
+
+def require_same(reports: Mapping[int, Mapping[str, Any]], keys: Sequence[str]) -> None:
+    """Raises if two processes report different values under one of `keys`."""
+    (first, expected), *others = reports.items()
+    for process, report in others:
+        differences = [
+            f"{key} ({expected.get(key)!r} on process {first}, "
+            f"{report.get(key)!r} on process {process})"
+            for key in keys
+            if report.get(key) != expected.get(key)
+        ]
+        if differences:
+            raise ValueError(
+                f"the processes disagree on {', '.join(differences)}; give every process the "
+                "same data, arguments and state"
+            )
+
+
+def _gather(processes: tuple[int, ...], message: Any) -> dict[int, Any]:
+    client = compat.coordination_client()
+    _rounds[processes] += 1
+    folder = f"dali_jax_sharding/{hash(processes)}/{_rounds[processes]}/"
+    client.key_value_set(f"{folder}{jax.process_index()}", json.dumps(message))
+    started = time.monotonic()
+    while True:
+        posted = {int(key.rpartition("/")[2]): v for key, v in client.key_value_dir_get(folder)}
+        if len(posted) == len(processes):
+            return {process: json.loads(posted[process]) for process in processes}
+        waited = time.monotonic() - started
+        if waited > _PATIENCE_SECONDS:
+            raise TimeoutError(
+                f"processes {sorted(set(processes) - set(posted))} did not answer in "
+                f"{waited:.0f} seconds; every process must create and restore its iterators, "
+                "in the same order"
+            )
+        time.sleep(min(0.002 + waited / 10, 1.0))
+
+
+class _Watchdog:
+    """Ends this process when another one exits on a data error.
+
+    Left alone, this process would wait for ever in its next collective, and the failed one would
+    wait for it in JAX's shutdown barrier. No exception can reach a thread that is inside a
+    collective, so the only way out is to leave the interpreter.
+    """
+
+    def __init__(self) -> None:
+        self.failure: str | None = None  # the error this process has not yet got past
+        self._exiting = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        self.failure = None
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._watch, name="djs-watchdog", daemon=True)
+            self._thread.start()
+            atexit.register(self._at_exit, self._thread)
+
+    def _at_exit(self, thread: threading.Thread) -> None:
+        self._exiting.set()
+        thread.join()
+        client = compat.coordination_client()
+        if self.failure and client is not None:
+            process = jax.process_index()
+            client.key_value_set(f"{_FAILURES}{process}", f"process {process}: {self.failure}")
+
+    def _watch(self) -> None:
+        while not self._exiting.wait(1.0):
+            failures = self._failures()
+            if failures and not self.failure and not self._exiting.wait(_GRACE_SECONDS):
+                print(f"DataError on {failures[0][1]}", file=sys.stderr, flush=True)
+                sys.stdout.flush()
+                with contextlib.suppress(Exception):
+                    jax.distributed.shutdown()  # lets the failed process out of the barrier
+                os._exit(1)
+
+    @staticmethod
+    def _failures() -> list[tuple[str, str]]:
+        client = compat.coordination_client()
+        try:
+            return [] if client is None else client.key_value_dir_get(_FAILURES)
+        except jax.errors.JaxRuntimeError:  # the job is shutting down
+            return []
+
+
+watchdog = _Watchdog()

@@ -1,0 +1,54 @@
+"""Drives one pipeline that reads its own data."""
+
+from nvidia.dali import Pipeline
+
+from dali_jax_sharding.dali import private, tensors
+from dali_jax_sharding.placement.buffers import Rows
+
+
+class ReaderPipeline:
+    """Keeps a pipeline's queue full, and reports each event at the step it belongs to.
+
+    DALI calls a source when a step is *scheduled*, some steps before it is returned. An exception
+    from the source is therefore held until the steps that were already queued have been taken.
+    """
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self._copy = not pipeline.exec_dynamic or any(
+            source.lends_memory for source in private.sources(pipeline)
+        )
+        self._started = False
+        self._error: Exception | None = None
+
+    def start(self) -> None:
+        if not self._started:
+            self._started = True
+            private.take_over(self.pipeline)
+            self._schedule()
+
+    @property
+    def ended(self) -> bool:
+        """Says whether a started pipeline's source has ended and all its steps are taken."""
+        return self._error is None and self.pipeline.empty()
+
+    def restart(self) -> None:
+        self.pipeline.reset()
+        self._schedule()
+
+    def pull(self) -> list[Rows]:
+        if self._error is not None and self.pipeline.empty():
+            raise self._error
+        outputs = [
+            tensors.to_rows(batch, copy=self._copy) for batch in self.pipeline.share_outputs()
+        ]
+        self.pipeline.release_outputs()
+        if self._error is None:
+            self._schedule()
+        return outputs
+
+    def _schedule(self) -> None:
+        try:
+            self.pipeline.schedule_run()
+        except Exception as error:
+            self._error = error

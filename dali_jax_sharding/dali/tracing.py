@@ -1,0 +1,156 @@
+"""Traces the `transform` of `load`, and keys its random operators by position."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from nvidia.dali import Pipeline, fn, pipeline_def
+from nvidia.dali.data_node import DataNode
+
+from dali_jax_sharding._util import hashing
+from dali_jax_sharding.dali import private
+from dali_jax_sharding.dali.graph import Graph, Transform
+from dali_jax_sharding.dali.private import Operator
+from dali_jax_sharding.datasets.records import Field
+
+_ROW_STRIDE = 65537  # how far DALI's generators skip ahead from one row to the next
+
+
+def generator_source(generator: int) -> str:
+    return f"random state {generator}"
+
+
+def generator_state(seed: int, epoch: int, generator: int, position: int, rows: int) -> np.ndarray:
+    """Gives the state with which a block's row i draws the numbers of position + i."""
+    key = hashing.key64("operator", seed, epoch, generator)
+    sequence = position * _ROW_STRIDE % 2**64
+    words = [key % 2**32, key >> 32, 0, 0, sequence % 2**32, sequence >> 32, 0]
+    return np.tile(np.array(words, np.uint32), (rows, 1))
+
+
+def trace(
+    transform: Transform, fields: Mapping[str, Field], **options: Any
+) -> tuple[Pipeline, Graph]:
+    """Defines a pipeline, with `Pipeline`'s options, for the outputs that need one.
+
+    On the CPU it reads the fields where they are, so they must outlive the step.
+    """
+    lend = options["device_id"] is None
+
+    def define() -> Any:
+        sample = {}
+        for i, name in enumerate(fields):
+            layout = fields[name].layout or None
+            sample[name] = fn.external_source(name=f"field {i}", layout=layout, no_copy=lend)
+        return sample, transform(dict(sample))
+
+    try:
+        try:
+            pipeline = pipeline_def(define, **options)()
+        except TypeError as error:
+            if "enable_conditionals" not in str(error):
+                raise
+            # Only on demand: rewriting a function needs its source, and warns without it.
+            pipeline = pipeline_def(define, enable_conditionals=True, **options)()
+    except KeyError as error:
+        raise ValueError(
+            f"the transform asked for {error}, and the dataset's fields are {list(fields)}"
+        ) from error
+    sample, outputs = private.returned(pipeline)
+    _check_outputs(outputs)
+    passed = {name: f for name, node in outputs.items() for f in sample if sample[f] is node}
+    computed = [node for name, node in outputs.items() if name not in passed]
+    pipeline.set_outputs(*computed)
+    listed = private.operators(pipeline)
+    field_of = {node.name: name for name, node in sample.items()}
+    operators = [op for op in listed if op.name not in field_of]
+    _refuse_unkeyable(listed, field_of)
+    wiring = [
+        [field_of.get(op.name, op.kind), _plain(op.arguments), op.inputs, op.positional_inputs]
+        for op in listed
+    ]
+    places = {op.name: i for i, op in enumerate(listed)}
+    ends = [[places[node.source.name], node.index] for node in computed]
+    graph = Graph(
+        names=tuple(outputs),
+        passed=passed,
+        fed={field_of[op.name]: op.name for op in listed if op.name in field_of},
+        generators=_key_generators(pipeline, operators),
+        operators=tuple(op.kind for op in operators),
+        signature=hashing.digest(wiring, ends),
+        opaque=tuple(op.label for op in operators if _runs_python(op)),
+    )
+    return pipeline, graph
+
+
+def keyword_inputs(transform: Transform, fields: Mapping[str, Field]) -> list[str]:
+    """Completes a graph's signature, which has each input but not the keyword that it goes by."""
+    pipeline, _ = trace(transform, fields, batch_size=1, num_threads=1, device_id=None)
+    return private.keyword_inputs(pipeline)
+
+
+def _check_outputs(outputs: Any) -> None:
+    if not isinstance(outputs, Mapping) or not outputs:
+        raise TypeError(f"the transform must return a dict of DALI nodes, got {outputs!r:.80}")
+    for name, node in outputs.items():
+        if not isinstance(name, str) or not isinstance(node, DataNode):
+            raise TypeError(
+                f"the transform's output {name!r} is {node!r:.80}, not a DALI node; compute it "
+                "with nvidia.dali.fn, or wrap a number in types.Constant(..., device='cpu')"
+            )
+
+
+def _plain(value: Any) -> Any:
+    """Writes an operator's arguments as JSON, without addresses that change between runs."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_plain(item) for item in value]
+    return "code" if callable(value) else str(value)
+
+
+def _runs_python(operator: Operator) -> bool:
+    return "Function" in operator.kind or "Numba" in operator.kind
+
+
+def _refuse_unkeyable(listed: Sequence[Operator], own_sources: Mapping[str, str]) -> None:
+    depths: list[int] = []  # how many `if` statements each operator is inside
+    for op in listed:
+        depth = max((depths[source] for source, _ in op.inputs), default=0)
+        depths.append(depth + op.kind.endswith("__Split") - op.kind.endswith("__Merge"))
+        if op.name in own_sources:
+            continue
+        if op.random and depth:
+            why = "is random and inside an `if`; draw the numbers before the `if`"
+        elif op.kind == "Pad" and np.min(op.arguments.get("shape", 0)) < 1:
+            why = "pads to the longest row of its block; give it a fixed shape, or use pad_to"
+        elif op.kind in ("BatchPermutation", "PermuteBatch") or any(
+            op.arguments.get(flag) for flag in ("batch", "batch_processing")
+        ):
+            why = "mixes the rows of a block; do that in the training step"
+        elif op.stateful and not op.random and not _runs_python(op):
+            why = "has a state of its own; put its data in the dataset, or use data_iterator"
+        else:
+            continue
+        raise ValueError(
+            f"the transform cannot be keyed by position, so its results would depend on the "
+            f"hardware: {op.label} {why}"
+        )
+
+
+def _key_generators(pipeline: Pipeline, operators: Sequence[Operator]) -> int:
+    """Feeds each random operator its state, and counts the distinct generators.
+
+    As in any DALI pipeline, operators with the same `seed`, or from one call on several inputs,
+    draw the same numbers: that is how an image and its mask get the same crop.
+    """
+    states: dict[tuple[str, int], Any] = {}
+    with pipeline:
+        for op in operators:
+            if op.random:
+                seed = op.arguments.get("seed", -1)
+                key = ("seed", seed) if seed >= 0 else ("call", op.call)
+                if key not in states:
+                    states[key] = fn.external_source(name=generator_source(len(states)))
+                private.set_random_state(op, states[key])
+    return len(states)

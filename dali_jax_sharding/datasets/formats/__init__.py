@@ -1,0 +1,1 @@
+"""Datasets that read one kind of file or folder."""

@@ -1,0 +1,1 @@
+"""The functions that check a user's arguments and set an engine to work."""

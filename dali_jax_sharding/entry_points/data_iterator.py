@@ -1,0 +1,97 @@
+"""`data_iterator`: batches from a function that defines a pipeline with its own reader."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from dali_jax_sharding._util.compat import Device
+from dali_jax_sharding.iteration.iterator import ShardedIterator, open_feed
+from dali_jax_sharding.placement.assembly import Finish
+from dali_jax_sharding.placement.collate import Collate
+from dali_jax_sharding.placement.layout import (
+    Shardings,
+    one_device_layout,
+    whole_job_layout,
+)
+
+
+def data_iterator(
+    pipeline_fn: Callable[..., Any] | None = None,
+    output_map: Sequence[str] = (),
+    size: int = -1,
+    reader_name: str | None = None,
+    auto_reset: bool | str | None = False,
+    last_batch_padded: bool = False,
+    last_batch_policy: Any = "fill",
+    prepare_first_batch: bool = True,
+    sharding: Shardings | None = None,
+    devices: Sequence[Device] | None = None,
+    pmap_compatible: bool | None = None,
+    *,
+    mask: str | None = None,
+    collate: Mapping[str, Collate] | None = None,
+    prefetch: int = 2,
+) -> Callable[..., Any]:
+    """Makes a pipeline function return a `ShardedIterator`, with one pipeline for each block.
+
+    The arguments are `ShardedIterator`'s, except that `size` counts the samples of all processes.
+    The function may return a dict in place of `output_map`. It is given `shard_id` and
+    `num_shards` if it takes them.
+
+    The call takes the function's own arguments, any argument of `Pipeline`, and these:
+
+    - `batch_size`: the size of the global batch.
+    - `num_shards`: the number of blocks; by default, of distinct row ranges in the sharding.
+    - `seed`: each block's seed is derived from it. If none is given, one is drawn and saved.
+    - `checkpoints`: what `checkpoints()` returned, here or from NVIDIA's iterator.
+
+    With neither `sharding` nor `devices`, one pipeline runs, and `shard_id`, `num_shards` and
+    `device_id` pass through as given.
+    """
+    from dali_jax_sharding.readers.epochs import Epochs
+    from dali_jax_sharding.readers.function_feed import Call, FunctionFeed, Recipe, agreed_call
+
+    epochs = Epochs.from_arguments(size, reader_name, last_batch_padded, last_batch_policy, mask)
+    requested = whole_job_layout(sharding, devices)
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., ShardedIterator]:
+        if not callable(function) or getattr(function, "_is_pipeline_def", False):
+            raise TypeError(
+                f"data_iterator decorates a plain function, without @pipeline_def; got {function!r}"
+            )
+
+        @functools.wraps(function)
+        def create(
+            *args: Any, checkpoints: Sequence[bytes] | None = None, **kwargs: Any
+        ) -> ShardedIterator:
+            if requested and (refused := sorted({"shard_id", "device_id"} & set(kwargs))):
+                raise TypeError(f"the sharding or the devices decide {refused}; leave that out")
+            among = requested.processes if requested else (jax.process_index(),)
+            call, seed = agreed_call(lambda: Call.parse(function, args, kwargs), among)
+            layout = requested or one_device_layout(call.options.get("device_id"), pmap_compatible)
+            count = call.shard.get("num_shards", layout.bands) if requested else 1
+            recipe = Recipe(call, output_map, epochs, layout, placed=requested is not None)
+            return open_feed(
+                lambda: FunctionFeed(recipe, count, seed, checkpoints or None),
+                layout,
+                Finish(mask, collate or {}),
+                prefetch,
+                auto_reset,
+                prepare_first_batch,
+            )
+
+        return create
+
+    return decorate if pipeline_fn is None else decorate(pipeline_fn)
+
+
+def decoder_device() -> str:
+    """Returns `"mixed"` inside a pipeline that has a GPU, and otherwise `"cpu"`.
+
+    Pass it as a decoder's `device`, and one function runs on both kinds of machine.
+    """
+    from dali_jax_sharding.readers.function_feed import current_gpu
+
+    return "cpu" if current_gpu() is None else "mixed"

@@ -1,0 +1,70 @@
+"""The envelope of a saved state: its version, its checksum, and comparing it with an iterator."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dali_jax_sharding._util import hashing
+from dali_jax_sharding.feed.contract import State
+
+VERSION = 1
+
+
+def seal(fields: State) -> State:
+    """Adds the version and a checksum. DALI itself accepts many damaged checkpoints."""
+    state = {"version": VERSION, **fields}
+    return {**state, "checksum": hashing.digest(state)}
+
+
+def unseal(given: Any) -> list[State]:
+    """Checks a state, or a list of all processes' states, and returns a list."""
+    states = list(given) if isinstance(given, list | tuple) else [given]
+    if not states:
+        raise ValueError("the list of states is empty; pass what get_state() returned")
+    for state in states:
+        _check_intact(state)
+    for state in states[1:]:
+        for key, value in states[0].items():
+            if key not in ("checkpoints", "checksum") and state.get(key) != value:
+                raise ValueError(
+                    f"the states disagree on {key} ({value!r} and {state.get(key)!r}); pass "
+                    "states that were saved at the same step of one job"
+                )
+    return states
+
+
+def _check_intact(state: Any) -> None:
+    if not isinstance(state, Mapping) or type(state.get("version")) is not int:
+        raise ValueError(
+            "this is not an iterator state, or it is damaged: expected the dict from "
+            f"get_state(), with a 'version'; got {state!r:.80}"
+        )
+    if state["version"] > VERSION:
+        raise ValueError(
+            f"the state has version {state['version']}, and this release reads up to version "
+            f"{VERSION}; upgrade dali_jax_sharding"
+        )
+    try:
+        checksum = hashing.digest({key: state[key] for key in state if key != "checksum"})
+    except TypeError:
+        checksum = "not JSON"
+    if state.get("checksum") != checksum:
+        raise ValueError(
+            "the state is damaged: its checksum does not match its contents; restore an earlier "
+            "one, and store states unchanged, as JSON"
+        )
+
+
+def require_match(saved: State, current: State, keys: Sequence[str] | None = None) -> None:
+    """Raises if the saved state differs from `current` in `keys` (by default all of its own)."""
+    if saved.get("made_by") != current["made_by"]:
+        keys = ["made_by"]
+    differences = [
+        f"{key}: saved {saved.get(key)!r}, current {current[key]!r}"
+        for key in keys or current
+        if saved.get(key) != current[key]
+    ]
+    if differences:
+        raise ValueError(
+            f"the state does not fit this iterator ({'; '.join(differences)}); build the "
+            "iterator as it was when the state was saved, or start without the state"
+        )

@@ -1,0 +1,1 @@
+"""The iterator that users hold, the stream of batches behind it, and the prefetch thread."""

@@ -1,0 +1,70 @@
+"""NVIDIA's arguments that say where an epoch ends, checked and made into a schedule."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+from dali_jax_sharding._util import arguments
+from dali_jax_sharding.readers.schedule import Schedule
+from dali_jax_sharding.readers.shards import Reader
+
+
+@dataclasses.dataclass(frozen=True)
+class Epochs:
+    size: int | None
+    reader_name: str | None
+    padded: bool
+    drop: bool
+    masked: bool
+
+    @classmethod
+    def from_arguments(
+        cls, size: int, reader_name: str | None, padded: bool, policy: Any, mask: str | None
+    ) -> Self:
+        size = arguments.integer("size", size, least=-1)
+        policy_name = str(getattr(policy, "name", policy)).lower()
+        if policy_name == "partial":
+            raise ValueError(
+                "last_batch_policy PARTIAL would give devices unequal shards; keep 'fill', set "
+                "pad_last_batch=True on the reader, and pass mask='valid' to mark the padding"
+            )
+        if policy_name not in ("fill", "drop"):
+            raise ValueError(f"last_batch_policy must be 'fill' or 'drop', got {policy!r}")
+        if size == 0:
+            raise ValueError("size=0 makes every epoch empty; give the number of samples, or -1")
+        if reader_name and (size > 0 or padded):
+            raise ValueError(
+                "with reader_name the reader gives the size and the padding; leave out size and "
+                "last_batch_padded"
+            )
+        if mask is not None and not reader_name:
+            raise ValueError(
+                "mask needs to know which rows are padding: pass the reader_name of a reader "
+                "with pad_last_batch=True, or use load() for your own data"
+            )
+        known = size if size > 0 else None
+        drop = policy_name == "drop"
+        return cls(known, reader_name or None, bool(padded), drop, mask is not None)
+
+    def schedule(self, readers: Sequence[Reader], rows: int, pipelines: int) -> Schedule | None:
+        """Returns None where epochs end when the sources do. `size` counts `pipelines`."""
+        if self.reader_name:
+            reader = readers[0]
+            if self.masked and not reader.pad_last_batch:
+                raise ValueError(
+                    f"mask needs a reader that pads, and {self.reader_name!r} fills its last "
+                    "batch from the next epoch instead; set pad_last_batch=True on it"
+                )
+            padded, sticky = reader.pad_last_batch, reader.stick_to_shard
+            plan = Schedule(reader.dataset_size, reader.num_shards, rows, padded, sticky, self.drop)
+        elif self.size:
+            plan = Schedule(self.size, 1, rows * pipelines, self.padded, True, self.drop)
+        else:
+            return None
+        if self.drop and plan.samples // plan.shards < plan.rows:
+            raise ValueError(
+                f"every epoch would be empty: {plan.samples} samples do not fill one batch of "
+                f"{plan.shards * plan.rows}, and last_batch_policy drops it; use 'fill' or a "
+                "smaller batch"
+            )
+        return plan

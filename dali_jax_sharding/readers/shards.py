@@ -1,0 +1,123 @@
+"""What the pipelines' readers say about the dataset, and the checks on how they share it."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nvidia.dali import Pipeline
+
+from dali_jax_sharding._util import hashing
+from dali_jax_sharding.dali import private
+
+_LOCATIONS = ("file_root", "file_list", "files", "file_filter", "path", "paths", "filenames")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """One pipeline's reader. All but the last two fields must be equal among the pipelines."""
+
+    dataset_size: int
+    num_shards: int
+    pad_last_batch: bool
+    stick_to_shard: bool
+    random_shuffle: bool
+    shuffle_after_epoch: bool
+    shuffle_after_epoch_seed: int | None
+    shard_id: int
+    location: str
+
+    def shared(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        del fields["shard_id"], fields["location"]
+        return fields
+
+
+def find_readers(pipelines: Sequence[Pipeline], name: str | None) -> list[Reader]:
+    """Describes each pipeline's reader `name`; with no name its only reader, if it has one."""
+    readers = []
+    for i, pipeline in enumerate(pipelines):
+        meta = pipeline.reader_meta()
+        if name is None and len(meta) != 1:
+            return []
+        own = next(iter(meta)) if name is None else name
+        if own not in meta:
+            raise ValueError(
+                f"reader_name={name!r}, but the readers of pipeline {i} are {list(meta)}; "
+                f"pass name={name!r} to the reader"
+            )
+        given = next((op.arguments for op in private.operators(pipeline) if op.name == own), {})
+        readers.append(_describe(meta[own], given))
+    for i, reader in enumerate(readers):
+        for key, value in reader.shared().items():
+            if value == getattr(readers[0], key):
+                continue
+            if name is None and key == "dataset_size":
+                return []  # each pipeline has its own data, and `size` says how much to take
+            raise ValueError(
+                f"the readers differ in {key}: {getattr(readers[0], key)} in pipeline 0 and "
+                f"{value} in pipeline {i}; they must differ in shard_id alone"
+            )
+    return readers
+
+
+def _describe(meta: Mapping[str, Any], given: Mapping[str, Any]) -> Reader:
+    return Reader(
+        dataset_size=meta["epoch_size"],
+        num_shards=meta["number_of_shards"],
+        pad_last_batch=bool(meta["pad_last_batch"]),
+        stick_to_shard=bool(meta["stick_to_shard"]),
+        random_shuffle=bool(given.get("random_shuffle")),
+        shuffle_after_epoch=bool(given.get("shuffle_after_epoch")),
+        shuffle_after_epoch_seed=given.get("shuffle_after_epoch_seed"),
+        shard_id=meta["shard_id"],
+        location=hashing.digest([repr(given.get(key)) for key in _LOCATIONS]),
+    )
+
+
+def claim(block: int, pipeline: Pipeline, reader: Reader | None) -> dict[str, Any]:
+    """Says which data a pipeline reads, and what decides its random numbers."""
+    seeds = [
+        op.arguments.get("seed", pipeline.seed)
+        for op in private.operators(pipeline)
+        if op.random or op.arguments.get("random_shuffle")
+    ]
+    return {
+        "block": block,
+        "shard_id": reader and reader.shard_id,
+        "num_shards": reader and reader.num_shards,
+        "location": reader and reader.location,
+        "seeds": [None if seed is None or seed < 0 else int(seed) for seed in seeds],
+    }
+
+
+def check_claims(claims: Sequence[Mapping[str, Any]], *, whole_job: bool) -> None:
+    """Checks that replicas of a block match, and that different blocks read different data."""
+    by_block: dict[int, Mapping[str, Any]] = {}
+    for one in claims:
+        first = by_block.setdefault(one["block"], one)
+        same = all(one[key] == first[key] for key in ("shard_id", "seeds"))
+        if first is not one and (not same or None in one["seeds"]):
+            raise ValueError(
+                f"several processes hold the rows of block {one['block']}, so their pipelines "
+                f"must be identical, but they have shard_id {first['shard_id']} and "
+                f"{one['shard_id']}, seeds {first['seeds']} and {one['seeds']}; give them the "
+                "same shard_id and seed, or use data_iterator"
+            )
+    read: dict[tuple[int, str], int] = {}
+    for block, one in by_block.items():
+        if one["shard_id"] is not None:
+            other = read.setdefault((one["shard_id"], one["location"]), block)
+            if other != block:
+                raise ValueError(
+                    f"the pipelines of blocks {other} and {block} both read shard_id="
+                    f"{one['shard_id']}, so samples would repeat; give each reader its own "
+                    f"shard_id and num_shards={len(by_block)}"
+                )
+    unread = sorted(set(range(claims[0]["num_shards"] or 0)) - {shard for shard, _ in read})
+    if unread and whole_job:
+        warnings.warn(
+            f"no pipeline reads the shards {unread} of num_shards={claims[0]['num_shards']}, "
+            "so an epoch does not cover the dataset",
+            stacklevel=2,
+        )

@@ -1,0 +1,167 @@
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from nvidia.dali import fn
+from PIL import Image
+
+import dali_jax_sharding as djs
+from tests import data
+from tests.helpers import assert_same_batches, epochs, rows_on, run_python
+
+BUILD = """
+    import os, resource, signal, sys, numpy as np, dali_jax_sharding as djs
+    from dali_jax_sharding.datasets.formats import cache_files
+
+    if sys.argv[2] == "killed":
+        cache_files._FieldWriter.finish = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+    if sys.argv[2] == "full":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+    dataset = {"x": np.arange(200_000).reshape(2000, 100)}
+    cached = djs.cache(dataset, lambda sample: {"x": sample["x"] + 1}, sys.argv[1])
+    print(sum(int(sample["x"].sum()) for sample in cached))
+"""
+TOTAL = f"{200_000 * 200_001 // 2}\n"
+
+
+def decode(sample):
+    return {"image": fn.decoders.image(sample["data"]), "label": sample["label"]}
+
+
+def folders(directory):
+    return sorted(path for path in directory.iterdir() if path.is_dir())
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_a_cache_holds_the_transforms_results(ragged, tmp_path):
+    images = [data.noise(i, (9 + ragged * (i % 4), 10, 3)) for i in range(70)]
+    for i, image in enumerate(images):
+        data.write(data.image_path(tmp_path / "in", i, 70), data.encode(image))
+    source = djs.ImageFolder(tmp_path / "in")
+    cached = djs.cache(source, decode, tmp_path / "new" / "out")
+    assert (len(cached), cached.classes) == (70, source.classes)
+    for i, image in enumerate(images):
+        np.testing.assert_array_equal(cached[i]["image"], image, strict=True)
+
+    def augment(sample):
+        return {**sample, "image": fn.random_resized_crop(sample["image"], size=6)}
+
+    options = {"batch_size": 16, "shuffle": True, "sharding": rows_on(4)}
+    assert_same_batches(
+        epochs(djs.load(cached, augment, **options), 2),
+        epochs(djs.load(source, lambda sample: augment(decode(sample)), **options), 2),
+    )
+
+
+def test_the_layout_is_kept(folder, tmp_path):
+    def planar(sample):
+        return {"image": fn.transpose(decode(sample)["image"], perm=[2, 0, 1])}
+
+    cached = djs.cache(djs.ImageFolder(folder), planar, tmp_path / "cache")
+    batches = djs.load(cached, lambda s: {"x": fn.crop(s["image"], crop=(2, 2))}, batch_size=1)
+    assert next(batches)["x"].shape == (1, 3, 2, 2)
+
+
+def test_it_builds_once_and_notices_changes(folder, tmp_path):
+    directory = tmp_path / "cache"
+    ours = {
+        name: data.write(directory / name, b"mine") for name in ("header.json", "djs-cache-x/0.bin")
+    }
+
+    def first_image(size):
+        def transform(sample):
+            return {"image": fn.resize(decode(sample)["image"], size=[size, size])}
+
+        return djs.cache(djs.ImageFolder(folder), transform, directory)[0]["image"]
+
+    first_image(4)
+    stamps = {path: path.stat().st_mtime_ns for path in directory.rglob("*")}
+    assert first_image(4).shape == (4, 4, 3)
+    assert stamps == {path: path.stat().st_mtime_ns for path in directory.rglob("*")}
+    assert first_image(5).shape == (5, 5, 3)
+    for value in (50, 60):  # the file's size stays the same
+        Image.new("RGB", (8, 8), (value,) * 3).save(data.image_path(folder, 0), "BMP")
+        os.utime(data.image_path(folder, 0), (value, value))
+        assert np.unique(first_image(5)).tolist() == [value]
+    assert {path.read_bytes() for path in ours.values()} == {b"mine"}
+
+
+@pytest.mark.parametrize("kind", [np.array, list])
+def test_one_changed_value_is_noticed(kind, tmp_path):
+    values = kind(range(1000))
+    djs.cache({"x": values}, None, tmp_path)
+    values[501] = -1
+    assert djs.cache({"x": values}, None, tmp_path)[501]["x"] == -1
+
+
+def test_the_keyword_of_an_input_is_part_of_the_transform(tmp_path):
+    dataset = {"x": np.arange(4)[None], "n": np.array([1])}
+    for cut, expected in [(lambda x, n: x[:n], [0]), (lambda x, n: x[n:], [1, 2, 3])]:
+        cached = djs.cache(dataset, lambda s, cut=cut: {"y": cut(s["x"], s["n"])}, tmp_path)
+        assert cached[0]["y"].tolist() == expected
+
+
+def test_a_changed_constant_is_noticed(tmp_path):
+    def scaled(factor):
+        factors = np.full(2000, 1.0, np.float32)
+        factors[1000] = factor
+        return djs.cache({"x": np.ones(1, np.float32)}, lambda s: {"x": s["x"] * factors}, tmp_path)
+
+    assert [scaled(factor)[0]["x"][1000] for factor in (2, 3)] == [2, 3]
+
+
+@pytest.mark.parametrize("fate", ["killed", "full"])
+def test_a_failed_build_never_looks_complete(fate, tmp_path):
+    failed = run_python(BUILD, tmp_path, fate)
+    assert failed.returncode == (-signal.SIGKILL if fate == "killed" else 1), failed.stderr
+    assert fate == "killed" or "is there room" in failed.stderr
+    assert all(".partial-" in path.name for path in folders(tmp_path))
+    assert run_python(BUILD, tmp_path, "").stdout == TOTAL
+    assert [path.suffix for path in folders(tmp_path)] == [""]
+
+
+def test_two_processes_build_at_once(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda _: run_python(BUILD, tmp_path, ""), "12"))
+    assert [result.stdout for result in results] == [TOTAL] * 2
+    assert len(folders(tmp_path)) == 1
+
+
+def test_a_bad_file_is_named(folder, tmp_path):
+    data.image_path(folder, 30).write_bytes(b"no image, only words")
+    with pytest.raises(djs.DataError, match=r"030\.png"):
+        djs.cache(djs.ImageFolder(folder), decode, tmp_path / "cache")
+    assert not folders(tmp_path / "cache")
+
+
+@pytest.mark.parametrize(
+    ("operation", "message"),
+    [
+        (fn.noise.gaussian, "random operators"),
+        (lambda x: fn.python_function(x, function=abs), "python_f"),
+    ],
+)
+def test_what_cannot_be_cached(operation, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        djs.cache({"x": np.ones(4, np.float32)}, lambda s: {"x": operation(s["x"])}, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda header: {**header, "version": 2}, "version 2.*upgrade"),
+        (lambda header: {**header, "size": 5}, "damaged.*delete"),
+        (lambda header: {**header, "fields": [{**header["fields"][0], "dtype": "O"}]}, "damaged"),
+        (lambda header: {**header, "fields": [{**header["fields"][0], "elements": 9}]}, "damaged"),
+        (lambda header: [], "damaged"),
+    ],
+)
+def test_a_damaged_or_newer_cache_is_refused(damage, message, tmp_path):
+    djs.cache({"x": np.arange(4)}, None, tmp_path)
+    (path,) = tmp_path.rglob("header.json")
+    path.write_text(json.dumps(damage(json.loads(path.read_text()))))
+    with pytest.raises(ValueError, match=message):
+        djs.cache({"x": np.arange(4)}, None, tmp_path)
