@@ -10,6 +10,9 @@ BENCH_ARGS ?=
 # On a machine with an NVIDIA driver, the demo, the tests and the benchmarks use its GPUs.
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'jax[cuda12]'")
 , := ,
+# Environments are installed without bytecode, which Python then writes for the modules that are
+# used. Were it forbidden to, every process that a test starts would compile JAX again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-oldest test-newest lint docs bench clean
 

@@ -17,6 +17,7 @@ class Graph:
     fed: Mapping[str, str]
     """The fields that DALI is given, with the names of their sources."""
     generators: int = 0
+    """How many independent streams of random numbers its operators draw from."""
     operators: tuple[str, ...] = ()
     signature: str = ""
     """A hash of the operators, their arguments and their wiring."""
@@ -25,4 +26,5 @@ class Graph:
 
     @property
     def computed(self) -> list[str]:
+        """The outputs that come out of DALI."""
         return [name for name in self.names if name not in self.passed]

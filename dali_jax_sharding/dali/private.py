@@ -1,4 +1,8 @@
-"""Every use of DALI's private API. `tests/feeds/test_internals.py` holds the contract."""
+"""Every use of DALI's private API, and of behaviour that DALI does not document.
+
+Each has a test in `tests/dali/test_private.py`, so that a DALI release which changes one fails
+there, and not in a user's batches.
+"""
 
 import contextlib
 import dataclasses
@@ -6,11 +10,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from nvidia.dali import Pipeline
 from nvidia.dali.pipeline import _collect_ops
 from nvidia.dali.types import PipelineAPIType
 
 Node = Any
+
+_ROW_STRIDE = 65537  # how far DALI's generators skip ahead from one row to the next
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +39,16 @@ class Operator:
     call: int
     """Equal for the operators that one call made for several sets of inputs."""
     handle: Any
+    """DALI's own object. Only this file may look inside it."""
+
+    @property
+    def nesting(self) -> int:
+        """1 if it leads into the branches of an `if`, -1 if it joins them again, else 0."""
+        return self.kind.endswith("__Split") - self.kind.endswith("__Merge")
+
+    @property
+    def runs_python(self) -> bool:
+        return "Function" in self.kind or "Numba" in self.kind
 
 
 def operators(pipeline: Pipeline) -> list[Operator]:
@@ -82,6 +99,23 @@ def returned(pipeline: Pipeline) -> tuple[Any, ...]:
     return tuple(pipeline._graph_out or ())
 
 
+def producer(node: Node) -> tuple[str, int | None]:
+    """Names the operator that a node comes from, and which of its outputs the node is."""
+    return node.source.name, node.index
+
+
+def random_state(key: int, first_row: int, rows: int) -> np.ndarray:
+    """Builds the input of `set_random_state` for a block that begins at `first_row`.
+
+    A state is seven 32-bit words: the 64-bit key, a 64-bit counter, a 64-bit sequence number and
+    a phase. DALI reads only row 0's, and gives row i the sequence `_ROW_STRIDE * i` further on.
+    So a row draws the same numbers wherever the block's boundaries are.
+    """
+    sequence = first_row * _ROW_STRIDE % 2**64
+    words = [key % 2**32, key >> 32, 0, 0, sequence % 2**32, sequence >> 32, 0]
+    return np.tile(np.array(words, np.uint32), (rows, 1))
+
+
 def set_random_state(operator: Operator, state: Node) -> None:
     """Makes a random operator take its generator's state from a node at every step."""
     spec = operator.handle.spec
@@ -122,6 +156,10 @@ def sources(pipeline: Pipeline) -> list[Source]:
 def has_iter_setup(pipeline: Pipeline) -> bool:
     """Says whether a subclass feeds the pipeline, and so may end its epochs."""
     return type(pipeline).iter_setup is not Pipeline.iter_setup
+
+
+def is_pipeline_def(function: object) -> bool:
+    return getattr(function, "_is_pipeline_def", False)
 
 
 def has_run(pipeline: Pipeline) -> bool:
@@ -170,3 +208,30 @@ def output_gpu(pipeline: Pipeline) -> int | None:
 def shut_down(pipeline: Pipeline) -> None:
     """Frees threads and buffers now, though a traceback may still refer to the pipeline."""
     pipeline._shutdown()
+
+
+def means_too_many_shards(error: Exception) -> bool:
+    """Recognises the build error of a reader that has more shards than samples."""
+    return "num_shards_ <=" in str(error)
+
+
+def means_no_checkpointing(error: Exception) -> bool:
+    """Recognises the error of an operator or executor that cannot be checkpointed."""
+    return "checkpoint" in str(error).lower()
+
+
+def means_conditionals_needed(error: Exception) -> bool:
+    """Recognises the error of an `if` on a node, in a pipeline without `enable_conditionals`."""
+    return "enable_conditionals" in str(error)
+
+
+def reason(error: BaseException) -> str:
+    """Shortens one of DALI's long messages to the operator and what it met."""
+    head, found, tail = str(error).partition("encountered:")
+    if not found:
+        return f"{type(error).__name__}: {error}"
+    operator = head.split("`")[1].removeprefix("nvidia.dali.") if "`" in head else "an operator"
+    what = tail.strip().partition("\n")[0]
+    if what.startswith(("nvImageCodec failure", "Failed to decode")):
+        what = f"the data is truncated, corrupt or not in a supported format ({what.rstrip(' :')})"
+    return f"{operator} failed: {what}"

@@ -44,15 +44,3 @@ def copied_on_device(batch: Any) -> jax.Array:
     with compat.enable_x64(True):
         # The copy must have finished before DALI gets the buffer back.
         return jnp.copy(buffers.from_dlpack(batch.as_tensor())).block_until_ready()
-
-
-def reason(error: BaseException) -> str:
-    """Shortens one of DALI's long messages to the operator and what it met."""
-    head, found, tail = str(error).partition("encountered:")
-    if not found:
-        return f"{type(error).__name__}: {error}"
-    operator = head.split("`")[1].removeprefix("nvidia.dali.") if "`" in head else "an operator"
-    what = tail.strip().partition("\n")[0]
-    if what.startswith(("nvImageCodec failure", "Failed to decode")):
-        what = f"the data is truncated, corrupt or not in a supported format ({what.rstrip(' :')})"
-    return f"{operator} failed: {what}"

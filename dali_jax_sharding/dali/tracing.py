@@ -11,9 +11,7 @@ from dali_jax_sharding._util import hashing
 from dali_jax_sharding.dali import private
 from dali_jax_sharding.dali.graph import Graph, Transform
 from dali_jax_sharding.dali.private import Operator
-from dali_jax_sharding.datasets.records import Field
-
-_ROW_STRIDE = 65537  # how far DALI's generators skip ahead from one row to the next
+from dali_jax_sharding.datasets.contract import Field
 
 
 def generator_source(generator: int) -> str:
@@ -23,9 +21,7 @@ def generator_source(generator: int) -> str:
 def generator_state(seed: int, epoch: int, generator: int, position: int, rows: int) -> np.ndarray:
     """Gives the state with which a block's row i draws the numbers of position + i."""
     key = hashing.key64("operator", seed, epoch, generator)
-    sequence = position * _ROW_STRIDE % 2**64
-    words = [key % 2**32, key >> 32, 0, 0, sequence % 2**32, sequence >> 32, 0]
-    return np.tile(np.array(words, np.uint32), (rows, 1))
+    return private.random_state(key, position, rows)
 
 
 def trace(
@@ -48,7 +44,7 @@ def trace(
         try:
             pipeline = pipeline_def(define, **options)()
         except TypeError as error:
-            if "enable_conditionals" not in str(error):
+            if not private.means_conditionals_needed(error):
                 raise
             # Only on demand: rewriting a function needs its source, and warns without it.
             pipeline = pipeline_def(define, enable_conditionals=True, **options)()
@@ -70,7 +66,7 @@ def trace(
         for op in listed
     ]
     places = {op.name: i for i, op in enumerate(listed)}
-    ends = [[places[node.source.name], node.index] for node in computed]
+    ends = [[places[name], index] for name, index in map(private.producer, computed)]
     graph = Graph(
         names=tuple(outputs),
         passed=passed,
@@ -78,7 +74,7 @@ def trace(
         generators=_key_generators(pipeline, operators),
         operators=tuple(op.kind for op in operators),
         signature=hashing.digest(wiring, ends),
-        opaque=tuple(op.label for op in operators if _runs_python(op)),
+        opaque=tuple(op.label for op in operators if op.runs_python),
     )
     return pipeline, graph
 
@@ -109,15 +105,11 @@ def _plain(value: Any) -> Any:
     return "code" if callable(value) else str(value)
 
 
-def _runs_python(operator: Operator) -> bool:
-    return "Function" in operator.kind or "Numba" in operator.kind
-
-
 def _refuse_unkeyable(listed: Sequence[Operator], own_sources: Mapping[str, str]) -> None:
     depths: list[int] = []  # how many `if` statements each operator is inside
     for op in listed:
         depth = max((depths[source] for source, _ in op.inputs), default=0)
-        depths.append(depth + op.kind.endswith("__Split") - op.kind.endswith("__Merge"))
+        depths.append(depth + op.nesting)
         if op.name in own_sources:
             continue
         if op.random and depth:
@@ -128,7 +120,7 @@ def _refuse_unkeyable(listed: Sequence[Operator], own_sources: Mapping[str, str]
             op.arguments.get(flag) for flag in ("batch", "batch_processing")
         ):
             why = "mixes the rows of a block; do that in the training step"
-        elif op.stateful and not op.random and not _runs_python(op):
+        elif op.stateful and not op.random and not op.runs_python:
             why = "has a state of its own; put its data in the dataset, or use data_iterator"
         else:
             continue

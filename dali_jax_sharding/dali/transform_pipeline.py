@@ -6,18 +6,26 @@ import numpy as np
 from nvidia.dali import Pipeline
 
 from dali_jax_sharding.dali import private, tensors, tracing
-from dali_jax_sharding.datasets.records import HostRows
+from dali_jax_sharding.dali.graph import Graph, Transform
+from dali_jax_sharding.datasets.contract import Field, HostRows
 from dali_jax_sharding.errors import DataError
-from dali_jax_sharding.indexed.program import Program
 from dali_jax_sharding.placement.buffers import Rows
 
 
 class TransformPipeline:
     """One pipeline with at most one block in it, so that a failure touches no other block."""
 
-    def __init__(self, program: Program, *, rows: int, threads: int, gpu: int | None) -> None:
-        self._transform, self._fields = program.transform, program.fields
-        self._graph = program.graph
+    def __init__(
+        self,
+        transform: Transform,
+        fields: Mapping[str, Field],
+        graph: Graph,
+        *,
+        rows: int,
+        threads: int,
+        gpu: int | None,
+    ) -> None:
+        self._transform, self._fields, self._graph = transform, fields, graph
         self._options = {"batch_size": rows, "num_threads": threads, "device_id": gpu}
         self._pipeline: Pipeline | None = None
         self._lent: list[HostRows] = []
@@ -86,7 +94,7 @@ class TransformPipeline:
 
     def _failure(self, error: Exception) -> DataError:
         self.close()  # DALI calls a failed pipeline invalid; the next block gets a new one
-        return DataError(tensors.reason(error))
+        return DataError(private.reason(error))
 
     def close(self) -> None:
         if self._pipeline is not None:

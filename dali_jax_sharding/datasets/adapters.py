@@ -9,10 +9,7 @@ import jax
 import numpy as np
 
 from dali_jax_sharding._util import arguments
-from dali_jax_sharding.datasets.formats.cache_files import Cache, Ragged
-from dali_jax_sharding.datasets.formats.labelled_files import LabelledFiles
-from dali_jax_sharding.datasets.items import Items, Lists
-from dali_jax_sharding.datasets.records import (
+from dali_jax_sharding.datasets.contract import (
     Field,
     HostRows,
     Records,
@@ -20,6 +17,9 @@ from dali_jax_sharding.datasets.records import (
     numeric_type,
     spread,
 )
+from dali_jax_sharding.datasets.formats.cache_files import Cache, Ragged
+from dali_jax_sharding.datasets.formats.labelled_files import LabelledFiles
+from dali_jax_sharding.datasets.items import Items, Lists
 from dali_jax_sharding.placement import buffers
 
 _LARGE_ROW_BYTES = 2**16  # from here on, a copy costs more than handing DALI each row on its own

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dali_jax_sharding.datasets.records import (
+from dali_jax_sharding.datasets.contract import (
     Field,
     HostRows,
     Records,

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from dali_jax_sharding._util.compat import Device
-from dali_jax_sharding.iteration.iterator import ShardedIterator, open_feed
+from dali_jax_sharding.iteration.iterator import ShardedIterator
+from dali_jax_sharding.iteration.stream import agreed_stream
 from dali_jax_sharding.placement.assembly import Finish
 from dali_jax_sharding.placement.collate import Collate
 from dali_jax_sharding.placement.layout import (
@@ -50,14 +51,18 @@ def data_iterator(
     With neither `sharding` nor `devices`, one pipeline runs, and `shard_id`, `num_shards` and
     `device_id` pass through as given.
     """
+    # Imported here, since `load` with no transform runs without DALI.
+    from dali_jax_sharding.dali import private
     from dali_jax_sharding.readers.epochs import Epochs
-    from dali_jax_sharding.readers.function_feed import Call, FunctionFeed, Recipe, agreed_call
+    from dali_jax_sharding.readers.function_feed import FunctionFeed
+    from dali_jax_sharding.readers.pipeline_call import PipelineCall, agreed_call
+    from dali_jax_sharding.readers.pipeline_factory import PipelineFactory
 
     epochs = Epochs.from_arguments(size, reader_name, last_batch_padded, last_batch_policy, mask)
     requested = whole_job_layout(sharding, devices)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., ShardedIterator]:
-        if not callable(function) or getattr(function, "_is_pipeline_def", False):
+        if not callable(function) or private.is_pipeline_def(function):
             raise TypeError(
                 f"data_iterator decorates a plain function, without @pipeline_def; got {function!r}"
             )
@@ -69,17 +74,21 @@ def data_iterator(
             if requested and (refused := sorted({"shard_id", "device_id"} & set(kwargs))):
                 raise TypeError(f"the sharding or the devices decide {refused}; leave that out")
             among = requested.processes if requested else (jax.process_index(),)
-            call, seed = agreed_call(lambda: Call.parse(function, args, kwargs), among)
+            call, seed = agreed_call(lambda: PipelineCall.parse(function, args, kwargs), among)
             layout = requested or one_device_layout(call.options.get("device_id"), pmap_compatible)
             count = call.shard.get("num_shards", layout.bands) if requested else 1
-            recipe = Recipe(call, output_map, epochs, layout, placed=requested is not None)
-            return open_feed(
-                lambda: FunctionFeed(recipe, count, seed, checkpoints or None),
+            factory = PipelineFactory(call, output_map, layout, placed=requested is not None)
+            stream = agreed_stream(
+                lambda: FunctionFeed(factory, epochs, count, seed, checkpoints or None),
                 layout,
                 Finish(mask, collate or {}),
                 prefetch,
-                auto_reset,
-                prepare_first_batch,
+            )
+            return ShardedIterator(
+                stream,
+                stream.feed.names,
+                auto_reset=auto_reset,
+                prepare_first_batch=prepare_first_batch,
             )
 
         return create
@@ -92,6 +101,6 @@ def decoder_device() -> str:
 
     Pass it as a decoder's `device`, and one function runs on both kinds of machine.
     """
-    from dali_jax_sharding.readers.function_feed import current_gpu
+    from dali_jax_sharding.dali.pipelines import current_gpu
 
     return "cpu" if current_gpu() is None else "mixed"

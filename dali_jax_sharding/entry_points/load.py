@@ -6,7 +6,8 @@ from typing import Any
 from dali_jax_sharding._util.compat import Device
 from dali_jax_sharding.dali.graph import Transform
 from dali_jax_sharding.indexed.feed import IndexedFeed, plan_job
-from dali_jax_sharding.iteration.iterator import ShardedIterator, open_feed
+from dali_jax_sharding.iteration.iterator import ShardedIterator
+from dali_jax_sharding.iteration.stream import agreed_stream
 from dali_jax_sharding.placement.assembly import Finish
 from dali_jax_sharding.placement.collate import Collate
 from dali_jax_sharding.placement.layout import Shardings, one_device_layout, whole_job_layout
@@ -65,4 +66,5 @@ def load(
         )
         return IndexedFeed(job)
 
-    return open_feed(make_feed, layout, Finish(mask, collate or {}), prefetch)
+    stream = agreed_stream(make_feed, layout, Finish(mask, collate or {}), prefetch)
+    return ShardedIterator(stream, stream.feed.names)

@@ -30,7 +30,7 @@ class Position(Generic[M]):
 
 
 @dataclasses.dataclass(frozen=True)
-class Step(Generic[M]):
+class LocalBatch(Generic[M]):
     """This process's part of one batch."""
 
     outputs: Mapping[str, Sequence[Rows]]
@@ -43,7 +43,7 @@ class Step(Generic[M]):
 
 
 class Feed(abc.ABC, Generic[M]):
-    """An endless sequence of steps, epoch after epoch, beginning at `start`.
+    """An endless sequence of batches, epoch after epoch, beginning at `start`.
 
     A feed only moves forward: going elsewhere makes a new one. `read` and `close` belong to the
     prefetch thread. The other methods are called meanwhile, and use only what never changes.
@@ -56,8 +56,8 @@ class Feed(abc.ABC, Generic[M]):
     """The first epoch is known never to end."""
 
     @abc.abstractmethod
-    def read(self) -> Step[M]:
-        """Returns the next step. After an exception it is not called again."""
+    def read(self) -> LocalBatch[M]:
+        """Returns the next batch. After an exception it is not called again."""
 
     @abc.abstractmethod
     def identity(self) -> State:
@@ -78,6 +78,13 @@ class Feed(abc.ABC, Generic[M]):
     @abc.abstractmethod
     def close(self) -> None:
         """Frees the pipelines."""
+
+    def interrupt(self) -> None:
+        """Asks a `read` that is under way on another thread to give up soon. `close` follows."""
+
+    def stalled(self, seconds: float) -> str | None:
+        """Names a sample whose read began more than `seconds` ago and has not returned."""
+        return None
 
     def at_epoch(self, epoch: int) -> "Feed[M] | None":
         """Returns a feed that starts at an epoch, or None if it can only be reached by reading."""

@@ -1,12 +1,14 @@
 """The envelope of a saved state: its version, its checksum, and comparing it with an iterator."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from dali_jax_sharding._util import hashing
 from dali_jax_sharding.feed.contract import State
 
 VERSION = 1
+
+_NOTHING = "(not saved)"
 
 
 def seal(fields: State) -> State:
@@ -54,15 +56,27 @@ def _check_intact(state: Any) -> None:
         )
 
 
-def require_match(saved: State, current: State, keys: Sequence[str] | None = None) -> None:
-    """Raises if the saved state differs from `current` in `keys` (by default all of its own)."""
-    if saved.get("made_by") != current["made_by"]:
-        keys = ["made_by"]
+def require_match(saved: State, current: State, place: Collection[str]) -> None:
+    """Raises unless a saved state describes the same stream as an iterator.
+
+    The comparison goes both ways. A key that only the state has may stand for something that
+    changes the stream, so it is refused rather than ignored.
+
+    Args:
+        saved: an intact state.
+        current: what the iterator would save, without its position.
+        place: the keys that give the position. They must be there, and are not compared.
+    """
+    keys = ["made_by"] if saved.get("made_by") != current["made_by"] else list(current)
     differences = [
-        f"{key}: saved {saved.get(key)!r}, current {current[key]!r}"
-        for key in keys or current
-        if saved.get(key) != current[key]
+        f"{key}: saved {saved.get(key, _NOTHING)!r}, current {current[key]!r}"
+        for key in keys
+        if saved.get(key, _NOTHING) != current[key]
     ]
+    if not differences:
+        known = {*current, *place, "version", "checksum"}
+        differences += [f"{key}: saved, but unknown here" for key in saved if key not in known]
+        differences += [f"{key}: not saved" for key in place if key not in saved]
     if differences:
         raise ValueError(
             f"the state does not fit this iterator ({'; '.join(differences)}); build the "

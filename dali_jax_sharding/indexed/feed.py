@@ -10,7 +10,7 @@ from dali_jax_sharding._util import arguments
 from dali_jax_sharding.dali.graph import Transform
 from dali_jax_sharding.datasets.adapters import as_records
 from dali_jax_sharding.feed import state
-from dali_jax_sharding.feed.contract import Feed, Position, State, Step
+from dali_jax_sharding.feed.contract import Feed, LocalBatch, Position, State
 from dali_jax_sharding.indexed.lane import Lane, Task
 from dali_jax_sharding.indexed.program import Program
 from dali_jax_sharding.order.permutation import Order
@@ -137,7 +137,7 @@ class IndexedFeed(Feed[int]):
         ]
         self._running: list[Task] = []
 
-    def read(self) -> Step[int]:
+    def read(self) -> LocalBatch[int]:
         job, at = self._job, self._next
         self._next = job.sampling.position(at.epoch, at.mark + job.blocks.batch_size)
         tasks = self._running or list(map(Lane.start, self._lanes, self._read(at)))
@@ -159,7 +159,7 @@ class IndexedFeed(Feed[int]):
                         skipped[job.program.records.name(task.indices[row])] = reason
                         flags[row] = False
         outputs = {name: [block[name] for block, _ in results] for name in self.names}
-        return Step(outputs, valid, self._next, skipped)
+        return LocalBatch(outputs, valid, self._next, skipped)
 
     def _read(self, at: Position[int]) -> list[Task]:
         tasks, rows = [], self.blocks.rows
@@ -200,7 +200,7 @@ class IndexedFeed(Feed[int]):
 
     def restored(self, states: Sequence[State]) -> Feed[int]:
         saved = states[0]
-        state.require_match(saved, self._stream_identity())
+        state.require_match(saved, self._stream_identity(), ("epoch", "samples_delivered"))
         if not self._job.masked:
             _refuse_padding(self._job.sampling, saved["samples_delivered"])
         return IndexedFeed(self._job, saved["epoch"], saved["samples_delivered"])

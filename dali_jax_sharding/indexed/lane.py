@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dali_jax_sharding.datasets.records import HostRows, SampleError
+from dali_jax_sharding.datasets.contract import HostRows, SampleError
 from dali_jax_sharding.errors import DataError
 from dali_jax_sharding.indexed.program import Program
 from dali_jax_sharding.order.permutation import Order
@@ -49,7 +49,12 @@ class Lane:
             from dali_jax_sharding.dali import transform_pipeline
 
             self._worker = transform_pipeline.TransformPipeline(
-                program, rows=rows, threads=threads, gpu=gpu
+                program.transform,
+                program.fields,
+                program.graph,
+                rows=rows,
+                threads=threads,
+                gpu=gpu,
             )
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Self
 
 from dali_jax_sharding.dali.graph import Graph, Transform
-from dali_jax_sharding.datasets.records import Field, Records
+from dali_jax_sharding.datasets.contract import Field, Records
 
 _PROBES = 16
 

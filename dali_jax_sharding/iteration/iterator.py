@@ -5,24 +5,24 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.profiler import TraceAnnotation
 
-from dali_jax_sharding._util import arguments, processes
+from dali_jax_sharding._util import processes
 from dali_jax_sharding._util.compat import Device
 from dali_jax_sharding.errors import DataError, MisfitError
-from dali_jax_sharding.feed.contract import Feed, State
+from dali_jax_sharding.feed.contract import State
 from dali_jax_sharding.feed.state import unseal
 from dali_jax_sharding.iteration.meter import Meter
 from dali_jax_sharding.iteration.stream import Delivery, Stream, agreed_stream, check_first_batch
 from dali_jax_sharding.placement import report
 from dali_jax_sharding.placement.assembly import Batch, Finish
 from dali_jax_sharding.placement.collate import Collate
-from dali_jax_sharding.placement.layout import Layout, Shardings, default_layout, requested_layout
+from dali_jax_sharding.placement.layout import Shardings, requested_layout
 
 _SLOW_RESET_SECONDS = 10.0
 
@@ -69,50 +69,39 @@ class ShardedIterator:
         collate: Mapping[str, Collate] | None = None,
         prefetch: int = 2,
     ) -> None:
-        from dali_jax_sharding.dali import private
-        from dali_jax_sharding.readers.epochs import Epochs
-        from dali_jax_sharding.readers.pipeline_feed import PipelineFeed, build
-
-        epochs = Epochs.from_arguments(
-            size, reader_name, last_batch_padded, last_batch_policy, mask
-        )
-        layout = requested_layout(sharding, devices) or default_layout(
-            [private.output_gpu(pipeline) for pipeline in build(pipelines)], pmap_compatible
-        )
-        self._open(
-            lambda: PipelineFeed(build(pipelines), output_map, epochs, layout),
-            layout,
-            Finish(mask, collate or {}),
-            prefetch,
-            auto_reset,
-            prepare_first_batch,
-        )
-
-    def _open(
-        self,
-        make_feed: Callable[[], Feed[Any]],
-        layout: Layout,
-        finish: Finish,
-        prefetch: int,
-        auto_reset: bool | str | None = False,
-        prepare_first_batch: bool = True,
-    ) -> Self:
         if auto_reset not in (True, False, None, "yes", "no"):
             raise ValueError(f"auto_reset must be True, False, 'yes' or 'no', got {auto_reset!r}")
-        prefetch = arguments.integer("prefetch", prefetch, least=0)
+        if isinstance(pipelines, Stream):  # `load` and `data_iterator` open their own
+            stream = pipelines
+        else:
+            # Imported here, since `load` with no transform runs without DALI.
+            from dali_jax_sharding.readers.epochs import Epochs
+            from dali_jax_sharding.readers.pipeline_feed import feed_of_built, layout_of_built
+
+            epochs = Epochs.from_arguments(
+                size, reader_name, last_batch_padded, last_batch_policy, mask
+            )
+            layout = requested_layout(sharding, devices) or layout_of_built(
+                pipelines, pmap_compatible
+            )
+            stream = agreed_stream(
+                lambda: feed_of_built(pipelines, output_map, epochs, layout),
+                layout,
+                Finish(mask, collate or {}),
+                prefetch,
+            )
         self._auto_reset = auto_reset in (True, "yes")
         self._lock = threading.RLock()
         self._peeking: concurrent.futures.Future[Batch] | None = None
         self._meter = Meter()
         self._warned: set[str] = set()
-        self._adopt(agreed_stream(make_feed, layout, finish, prefetch))
+        self._adopt(stream)
         try:
             if prepare_first_batch:
                 check_first_batch(self._stream)
         except BaseException:
             self.close()
             raise
-        return self
 
     def _adopt(self, stream: Stream) -> None:
         self._stream = stream
@@ -369,16 +358,3 @@ class ShardedIterator:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def open_feed(
-    make_feed: Callable[[], Feed[Any]],
-    layout: Layout,
-    finish: Finish,
-    prefetch: int,
-    auto_reset: bool | str | None = False,
-    prepare_first_batch: bool = True,
-) -> ShardedIterator:
-    """Makes an iterator over any feed."""
-    iterator = ShardedIterator.__new__(ShardedIterator)
-    return iterator._open(make_feed, layout, finish, prefetch, auto_reset, prepare_first_batch)

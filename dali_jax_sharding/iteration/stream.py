@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.profiler import TraceAnnotation
 
-from dali_jax_sharding._util import processes
+from dali_jax_sharding._util import arguments, processes
 from dali_jax_sharding.errors import MisfitError
 from dali_jax_sharding.feed.contract import Feed, Position, State
 from dali_jax_sharding.iteration.prefetch import Prefetcher
@@ -49,6 +49,7 @@ def agreed_stream(
     make_feed: Callable[[], Feed[Any]], layout: Layout, finish: Finish, prefetch: int
 ) -> Stream:
     """Opens a stream on every process of the layout, or raises on every one."""
+    prefetch = arguments.integer("prefetch", prefetch, least=0)
 
     def report(stream: Stream) -> State:
         feed = stream.feed

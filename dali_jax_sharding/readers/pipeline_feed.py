@@ -1,20 +1,21 @@
 """The feed for pipelines that read their own data, through a reader or an `external_source`."""
 
 import base64
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from nvidia.dali import Pipeline
 
-from dali_jax_sharding.dali import private, tensors
+from dali_jax_sharding.dali import private
+from dali_jax_sharding.dali.pipelines import Pipeline, build
 from dali_jax_sharding.dali.reader_pipeline import ReaderPipeline
 from dali_jax_sharding.errors import DataError, MisfitError
 from dali_jax_sharding.feed import state
-from dali_jax_sharding.feed.contract import Feed, Position, State, Step
+from dali_jax_sharding.feed.contract import Feed, LocalBatch, Position, State
 from dali_jax_sharding.placement.buffers import Rows
-from dali_jax_sharding.placement.layout import Layout
+from dali_jax_sharding.placement.layout import Layout, default_layout
 from dali_jax_sharding.readers import shards
 from dali_jax_sharding.readers.epochs import Epochs
 from dali_jax_sharding.readers.schedule import Cursor
@@ -22,38 +23,7 @@ from dali_jax_sharding.readers.schedule import Cursor
 Checkpoints = tuple[bytes, ...]
 
 
-def build(pipelines: Any) -> list[Pipeline]:
-    """Checks and builds one pipeline or a list of them."""
-    listed = list(pipelines) if isinstance(pipelines, list | tuple) else [pipelines]
-    if not all(isinstance(pipeline, Pipeline) for pipeline in listed):
-        raise TypeError(
-            "pipelines must be a DALI Pipeline or a list of them (call a @pipeline_def function "
-            f"to get one), got {pipelines!r:.200}"
-        )
-    if not listed:
-        raise ValueError("pipelines is empty; give at least one")
-    if len(set(map(id, listed))) < len(listed) or any(map(private.has_run, listed)):
-        raise ValueError(
-            "a pipeline is listed twice or has already run, so its place in the epoch is "
-            "unknown; build a new pipeline for each block of each iterator"
-        )
-    sizes = [pipeline.max_batch_size for pipeline in listed]
-    if len(set(sizes)) > 1:
-        raise ValueError(f"the pipelines must have the same batch_size, got {sizes}")
-    for pipeline in listed:
-        private.start_workers(pipeline)
-    for i, pipeline in enumerate(listed):
-        try:
-            pipeline.build()
-        except RuntimeError as error:
-            hint = ""
-            if "num_shards_ <=" in str(error):
-                hint = "there are more shards than samples, so lower num_shards or use load(): "
-            raise ValueError(f"cannot build pipeline {i}: {hint}{error}") from error
-    return listed
-
-
-def _output_names(output_map: Any, pipelines: Sequence[Pipeline]) -> tuple[str, ...]:
+def _output_names(output_map: object, pipelines: Sequence[Pipeline]) -> tuple[str, ...]:
     if not isinstance(output_map, list | tuple) or not all(
         isinstance(name, str) and name for name in output_map
     ):
@@ -69,21 +39,40 @@ def _output_names(output_map: Any, pipelines: Sequence[Pipeline]) -> tuple[str, 
     return tuple(output_map)
 
 
+@dataclasses.dataclass(frozen=True)
+class Seating:
+    """Which block of the global batch each of this process's pipelines fills."""
+
+    count: int
+    """The number of blocks, over all processes."""
+    blocks: Sequence[int]
+    """The block of each pipeline, in the order in which the pipelines are listed."""
+    sized: int
+    """How many pipelines the `size` argument counts the samples of."""
+
+
 class PipelineFeed(Feed[Checkpoints]):
     """Pulls built pipelines in step. A position's mark is their checkpoints, in block order."""
 
     made_by = "pipelines"
 
     def __init__(
-        self, pipelines: Sequence[Pipeline], output_map: Any, epochs: Epochs, layout: Layout
+        self,
+        pipelines: Sequence[Pipeline],
+        output_map: Sequence[str],
+        epochs: Epochs,
+        layout: Layout,
+        seating: Seating,
+        epoch: int | None = None,
     ) -> None:
+        """`epoch` numbers the first epoch, where a state knows better than the pipelines."""
         self.names = _output_names(output_map, pipelines)
-        count, self._seats = self._seat(pipelines, layout)
-        self.blocks = layout.blocks(count * pipelines[0].max_batch_size, count)
+        self._seats = seating.blocks
+        self.blocks = layout.blocks(seating.count * pipelines[0].max_batch_size, seating.count)
         pipelines = [pipelines[self._seats.index(block)] for block in self.blocks.local]
         self._layout, self._epochs = layout, epochs
         self._readers = shards.find_readers(pipelines, epochs.reader_name)
-        self._schedule = epochs.schedule(self._readers, self.blocks.rows, self._sized_pipelines())
+        self._schedule = epochs.schedule(self._readers, self.blocks.rows, seating.sized)
         if self._schedule is None and len(layout.processes) > 1:
             raise ValueError(
                 "the source's length is unknown, so the processes could take different numbers "
@@ -102,20 +91,14 @@ class PipelineFeed(Feed[Checkpoints]):
             and all(source.endless for source in self._sources)
         )
         self._checkpointing = all(map(private.is_checkpointing, pipelines))
-        self._runners = [ReaderPipeline(pipeline) for pipeline in pipelines]
+        self._running = [ReaderPipeline(pipeline) for pipeline in pipelines]
         self._cursor = self._first_cursor()
+        if epoch is not None:
+            self._cursor = dataclasses.replace(self._cursor, epoch=epoch)
         self.start = self._position()
 
-    def _seat(self, pipelines: Sequence[Pipeline], layout: Layout) -> tuple[int, list[int]]:
-        """Returns the number of blocks, and the block of each pipeline."""
-        return layout.seat([private.output_gpu(pipeline) for pipeline in pipelines])
-
-    def _sized_pipelines(self) -> int:
-        """Counts the pipelines whose samples `size` counts."""
-        return len(self.blocks.local)
-
     def _first_cursor(self) -> Cursor:
-        reached = {private.progress(runner.pipeline) for runner in self._runners}
+        reached = {private.progress(one.pipeline) for one in self._running}
         if len(reached) > 1:
             raise ValueError(
                 "the pipelines were restored to different steps; give each its own checkpoint "
@@ -130,11 +113,11 @@ class PipelineFeed(Feed[Checkpoints]):
     def _position(self) -> Position[Checkpoints]:
         cursor, schedule = self._cursor, self._schedule
         size = schedule.size(cursor) if schedule and self._epochs.reader_name else self._epochs.size
-        mark = tuple([r.pipeline.checkpoint() for r in self._runners if self._checkpointing])
+        mark = tuple([r.pipeline.checkpoint() for r in self._running if self._checkpointing])
         steps = schedule.steps(cursor) if schedule else None
         return Position(cursor.epoch, cursor.step, steps, size or -1, mark)
 
-    def read(self) -> Step[Checkpoints]:
+    def read(self) -> LocalBatch[Checkpoints]:
         cursor = self._cursor
         for _ in range(cursor.skip):
             self._pull()
@@ -150,36 +133,36 @@ class PipelineFeed(Feed[Checkpoints]):
             if self._cursor.step == 0 and self._restart_if_ended():
                 self._cursor = Cursor(cursor.epoch + 1)
         outputs = dict(zip(self.names, zip(*blocks, strict=True), strict=True))
-        return Step(outputs, self._valid(cursor), self._position())
+        return LocalBatch(outputs, self._valid(cursor), self._position())
 
     def _ended(self) -> list[int]:
-        for runner in self._runners:
-            runner.start()
-        return [b for b, r in zip(self.blocks.local, self._runners, strict=True) if r.ended]
+        for one in self._running:
+            one.start()
+        return [b for b, r in zip(self.blocks.local, self._running, strict=True) if r.ended]
 
     def _restart_if_ended(self) -> bool:
-        if len(self._ended()) < len(self._runners):
+        if len(self._ended()) < len(self._running):
             return False
-        for runner in self._runners:
-            runner.restart()
+        for one in self._running:
+            one.restart()
         return True
 
     def _pull(self) -> list[list[Rows]]:
         if ended := self._ended():
             raise self._ended_early(ended)
         blocks = []
-        for block, runner in zip(self.blocks.local, self._runners, strict=True):
+        for block, one in zip(self.blocks.local, self._running, strict=True):
             try:
-                blocks.append(runner.pull())
+                blocks.append(one.pull())
             except Exception as error:
                 raise DataError(
-                    f"the pipeline of block {block} failed: {tensors.reason(error)}"
+                    f"the pipeline of block {block} failed: {private.reason(error)}"
                 ) from error
         return blocks
 
     def _ended_early(self, ended: Sequence[int]) -> DataError:
         cursor = self._cursor
-        if len(ended) < len(self._runners):
+        if len(ended) < len(self._running):
             return DataError(
                 f"the sources of blocks {list(ended)} ended after {cursor.step} steps while the "
                 "others go on; give every source the same number of batches"
@@ -267,4 +250,21 @@ class PipelineFeed(Feed[Checkpoints]):
             )
 
     def close(self) -> None:
-        self._runners.clear()
+        self._running.clear()
+
+
+def layout_of_built(pipelines: Pipeline | Sequence[Pipeline], stacked: bool | None) -> Layout:
+    """Lays out a user's own pipelines that came with no sharding and no devices."""
+    return default_layout([private.output_gpu(one) for one in build(pipelines)], stacked)
+
+
+def feed_of_built(
+    pipelines: Pipeline | Sequence[Pipeline],
+    output_map: Sequence[str],
+    epochs: Epochs,
+    layout: Layout,
+) -> PipelineFeed:
+    """Makes the feed for a user's own pipelines. Their `size` counts this process alone."""
+    built = build(pipelines)
+    count, blocks = layout.seat([private.output_gpu(one) for one in built])
+    return PipelineFeed(built, output_map, epochs, layout, Seating(count, blocks, len(built)))

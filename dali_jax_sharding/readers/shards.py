@@ -5,10 +5,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nvidia.dali import Pipeline
-
 from dali_jax_sharding._util import hashing
 from dali_jax_sharding.dali import private
+from dali_jax_sharding.dali.pipelines import Pipeline
 
 _LOCATIONS = ("file_root", "file_list", "files", "file_filter", "path", "paths", "filenames")
 
