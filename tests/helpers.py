@@ -1,5 +1,6 @@
 """What many tests need: meshes, pipelines, and reading iterators into NumPy."""
 
+import hashlib
 import json
 import math
 import os
@@ -131,6 +132,13 @@ def assert_resumes_everywhere(make, sources, targets):
                     restored.set_state(state)
                     rest = epochs(restored, 4 - restored.epoch, "devices" in target)
                 assert_same_batches(rest, stream[taken:])
+
+
+def resealed(state, **changes):
+    """Changes a state and gives it the checksum that docs/resuming.md specifies."""
+    rest = {key: value for key, value in {**state, **changes}.items() if key != "checksum"}
+    text = json.dumps([rest], sort_keys=True, separators=(",", ":"))
+    return {**rest, "checksum": hashlib.blake2b(text.encode(), digest_size=16).hexdigest()}
 
 
 def environment(**extra):

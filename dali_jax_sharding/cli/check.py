@@ -12,16 +12,15 @@ from typing import Any
 import numpy as np
 from nvidia.dali import fn
 
-from dali_jax_sharding._util import arguments
 from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.cli import inputs
 from dali_jax_sharding.cli.output import columns
-from dali_jax_sharding.datasets.adapters import as_records
-from dali_jax_sharding.errors import DataError
-from dali_jax_sharding.indexed.lane import Lane, reason
-from dali_jax_sharding.indexed.program import Program
+from dali_jax_sharding.datasets.contract import Readable
+from dali_jax_sharding.datasets.rows import read_or_raise
+from dali_jax_sharding.indexed import scan
+from dali_jax_sharding.indexed.blocks import Fault
+from dali_jax_sharding.indexed.prepared import PreparedDataset
 
-_ROWS = 32
 _CLASSES_SHOWN = 40
 
 
@@ -43,38 +42,37 @@ def _decoders_silenced() -> Iterator[None]:
         os.close(saved)
 
 
-def _decode_all(dataset: Any) -> tuple[collections.Counter[tuple[int, int]], list[dict[str, str]]]:
+def _decode_all(
+    dataset: Readable,
+) -> tuple[collections.Counter[tuple[int, int]], list[dict[str, str]]]:
     """Returns how many images have each width and height, and the bad files."""
-    records = as_records(dataset)
-    lane = Lane(Program.plan(records, _shape, ()), rows=_ROWS, threads=arguments.usable_cores())
+    prepared = PreparedDataset.of(dataset, _shape, ())
     sizes: collections.Counter[tuple[int, int]] = collections.Counter()
     bad = []
-
-    def decode(indices: np.ndarray) -> None:
-        try:
-            shapes = np.asarray(lane.run(indices)["shape"])
-        except DataError as fault:
-            if len(indices) == 1:
-                bad.append({"path": records.name(indices[0]), "reason": reason(fault)})
-            else:
-                for half in np.array_split(indices, 2):
-                    decode(half)
-        else:
-            sizes.update((width, height) for height, width, _ in shapes.tolist())
-
-    with contextlib.closing(lane), Progress("Decoding", records.size) as progress:
-        for start in range(0, records.size, _ROWS):
-            indices = np.arange(start, min(start + _ROWS, records.size))
+    with (
+        contextlib.closing(scan.transformer_for(prepared)) as transformer,
+        Progress("Decoding", len(dataset)) as progress,
+    ):
+        for block in scan.scan(prepared):
             with _decoders_silenced():
-                decode(indices)
-            progress.advance(len(indices))
+                pieces = list(transformer.search(block, transformer.attempt(block)))
+            for row, result in pieces:
+                if isinstance(result, Fault):
+                    path = dataset._sample_name(int(block.indices[row]))
+                    bad.append({"path": path, "reason": result.reason})
+                else:
+                    shapes = np.asarray(result["shape"]).tolist()
+                    sizes.update((width, height) for height, width, _ in shapes)
+            progress.advance(len(block))
     return sizes, bad
 
 
 def run(options: argparse.Namespace) -> int:
     dataset = inputs.open_dataset(options)
     sizes, bad = _decode_all(dataset)
-    counts = np.bincount(dataset._labels, minlength=len(dataset.classes)).tolist()
+    label = {"label": dataset._sample_fields()["label"]}
+    labels = read_or_raise(dataset, np.arange(len(dataset)), label)["label"]
+    counts = np.bincount(labels, minlength=len(dataset.classes)).tolist()
     classes = dict(zip(dataset.classes, counts, strict=True))
     each = np.array(list(sizes.elements())).reshape(-1, 2)
     spread = {

@@ -5,36 +5,44 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from dali_jax_sharding.datasets import rows
 from dali_jax_sharding.datasets.contract import (
     Field,
-    HostRows,
-    Records,
-    SampleError,
-    hash_rows,
-    numeric_type,
-    spread,
+    Fields,
+    Fingerprint,
+    Readable,
+    ReadContext,
+    Samples,
+    Traits,
 )
 from dali_jax_sharding.errors import DataError
 
 _MOST_TRIES = 1000
 
 
-class Items(Records):
+class Items(Readable):
     """Any dataset with `__getitem__`. It is called from one thread at a time."""
 
     def __init__(self, get: Callable[[int], Any], size: int, own_revision: Any) -> None:
-        self._get, self.size, self._own_revision = get, size, own_revision
+        self._get, self._size, self._own_revision = get, size, own_revision
 
-    def fields(self, candidates: Iterable[int] = (), enough: int = 0) -> dict[str, Field]:
+    def __len__(self) -> int:
+        return self._size
+
+    def _dataset_traits(self) -> Traits:
+        return Traits(readers=1)
+
+    def _sample_fields(self, candidates: Iterable[int] = (), enough: int = 0) -> Fields:
         samples: list[Mapping[str, Any]] = []
         failure = None
         for index in itertools.islice(candidates, _MOST_TRIES):
             try:
-                (sample,) = self._each(self._get, [index])
-            except SampleError as error:  # it is raised, or skipped, at its own step
-                failure = failure or error
+                sample = self._get(index)
+            except Exception as error:  # it is raised, or skipped, at its own step
+                failure = failure or (index, error)
                 continue
             if not isinstance(sample, Mapping) or not all(isinstance(key, str) for key in sample):
                 raise TypeError(
@@ -45,23 +53,29 @@ class Items(Records):
             if len(samples) == enough:
                 break
         if failure and not samples:
-            raise DataError(f"no sample is readable: {failure}") from failure.__cause__
+            what = f"cannot read sample {failure[0]}: {rows.describe(failure[1])}"
+            raise DataError(f"no sample is readable: {what}") from failure[1]
         names = dict.fromkeys(name for sample in samples for name in sample)
         return {name: _infer([one[name] for one in samples if name in one]) for name in names}
 
-    def read(self, indices: np.ndarray, fields: Mapping[str, Field]) -> dict[str, HostRows]:
-        def read_one(index: int) -> list[np.ndarray]:
-            sample = self._get(index)
+    def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
+        listed = indices.tolist()
+
+        def read_row(row: int) -> list[np.ndarray]:
+            sample = self._get(listed[row])
             return [_convert(name, sample[name], field) for name, field in fields.items()]
 
-        samples = self._each(read_one, indices.tolist())
-        return {name: [sample[i] for sample in samples] for i, name in enumerate(fields)}
+        values, errors = context.watch.each(read_row, listed, self._sample_name, user_code=True)
+        return Samples(
+            {name: [v and v[i] for v in values] for i, name in enumerate(fields)}, errors
+        )
 
-    def fingerprint(self) -> str | None:
-        return None  # telling would mean reading rows of other processes
+    def _state_fingerprint(self) -> Fingerprint:
+        return Fingerprint(None)  # telling would mean reading rows of other processes
 
-    def revision(self, fields: Mapping[str, Field]) -> str:
-        return f"{self._own_revision}{hash_rows([self.read(spread(self.size), fields)])}"
+    def _cache_revision(self, fields: Fields) -> str:
+        checked = rows.read_or_raise(self, rows.spread(self._size), fields)
+        return f"{self._own_revision}{rows.hash_rows([checked])}"
 
 
 class Lists(Items):
@@ -71,24 +85,31 @@ class Lists(Items):
         super().__init__(lambda index: {name: c[index] for name, c in columns.items()}, size, "")
         self._columns = columns
 
-    def fields(self, candidates: Iterable[int] = (), enough: int = 0) -> dict[str, Field]:
+    def _sample_fields(self, candidates: Iterable[int] = (), enough: int = 0) -> Fields:
         return {name: _infer(self._telling_values(name)) for name in self._columns}
 
     def _telling_values(self, name: str) -> Sequence[Any]:
         column = self._columns[name]
-        values = [column[i] for i in spread(self.size).tolist()]
+        values = [column[i] for i in rows.spread(self._size).tolist()]
         if isinstance(column, list | tuple):  # one float among the integers decides the type
             values += {type(v): v for v in column if isinstance(v, int | float)}.values()
         return values
 
-    def fingerprint(self) -> str:
+    def _state_fingerprint(self) -> Fingerprint:
         arrays = {name: map(_to_array, self._telling_values(name)) for name in self._columns}
-        return hash_rows(
-            [{name: [a for a in each if a.dtype != object] for name, each in arrays.items()}]
-        )
+        plain = {name: [a for a in each if a.dtype != object] for name, each in arrays.items()}
+        return Fingerprint(rows.hash_rows([plain]))
 
-    def revision(self, fields: Mapping[str, Field]) -> str:
-        return hash_rows(self.read(np.array([index]), fields) for index in range(self.size))
+    def _cache_revision(self, fields: Fields) -> str:
+        each = (rows.read_or_raise(self, np.array([i]), fields) for i in range(self._size))
+        return rows.hash_rows(each)
+
+
+def numeric_type(dtype: np.dtype) -> np.dtype | None:
+    """Gives a numeric type in this machine's byte order, and None for any other type."""
+    if dtype.kind in "biufc":
+        return dtype.newbyteorder("=")
+    return dtype if dtype.kind == "V" and jax.dtypes.issubdtype(dtype, np.number) else None
 
 
 def _to_array(value: Any) -> np.ndarray:

@@ -9,21 +9,17 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from dali_jax_sharding._util import arguments, hashing
+from dali_jax_sharding._util import hashing
 from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.dali.graph import Transform
-from dali_jax_sharding.datasets.adapters import as_records
 from dali_jax_sharding.datasets.formats import cache_files
-from dali_jax_sharding.datasets.formats.labelled_files import Path
-from dali_jax_sharding.indexed.lane import Lane
-from dali_jax_sharding.indexed.program import Program
+from dali_jax_sharding.datasets.sources import Source, readable
+from dali_jax_sharding.datasets.storage import Path
+from dali_jax_sharding.indexed import scan
+from dali_jax_sharding.indexed.prepared import PreparedDataset
 
-_ROWS = 64
 
-
-def cache(dataset: Any, transform: Transform | None, directory: Path) -> cache_files.Cache:
+def cache(dataset: Source, transform: Transform | None, directory: Path) -> cache_files.Cache:
     """Runs a deterministic transform once, into memory-mapped files, and returns them as a dataset.
 
     The files go into a folder of `directory` that is named after the dataset and the transform,
@@ -36,9 +32,9 @@ def cache(dataset: Any, transform: Transform | None, directory: Path) -> cache_f
             the CPU. Its outputs may be ragged.
         directory: where caches are kept. It is created if need be.
     """
-    records = as_records(dataset)
-    program = Program.plan(records, transform, range(records.size))
-    graph = program.graph
+    records = readable(dataset)
+    prepared = PreparedDataset.of(records, transform, range(len(records)))
+    graph = prepared.graph
     if graph.generators:
         raise ValueError(
             "the transform has random operators, and a cache would freeze one draw for all "
@@ -51,23 +47,23 @@ def cache(dataset: Any, transform: Transform | None, directory: Path) -> cache_f
         )
     classes = getattr(dataset, "classes", None)
     named = isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes)
-    recipe = [records.size, graph.names, graph.passed, graph.signature]
+    recipe = [len(records), graph.names, graph.passed, graph.signature]
     if graph.computed:
         from dali_jax_sharding.dali import tracing
 
-        recipe.append(tracing.keyword_inputs(program.transform, program.fields))
+        recipe.append(tracing.keyword_inputs(prepared.transform, prepared.fields))
     facts = {
-        "size": records.size,
+        "size": len(records),
         "classes": classes if named else None,
-        "fingerprint": hashing.digest(records.fingerprint(), recipe),
+        "fingerprint": hashing.digest(records._state_fingerprint().contents, recipe),
     }
-    key = hashing.digest(records.revision(program.needed), facts)
+    key = hashing.digest(records._cache_revision(prepared.needed), facts)
     folder = pathlib.Path(directory).absolute() / f"djs-cache-{key}"
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with _one_builder(folder):
             if not folder.exists():
-                _build(program, folder, facts)
+                _build(prepared, folder, facts)
     return cache_files.Cache(folder)
 
 
@@ -86,18 +82,17 @@ def _one_builder(folder: pathlib.Path) -> Iterator[None]:
         yield
 
 
-def _build(program: Program, folder: pathlib.Path, facts: dict[str, Any]) -> None:
-    size = program.records.size
-    lane = Lane(program, rows=_ROWS, threads=arguments.usable_cores())
+def _build(prepared: PreparedDataset, folder: pathlib.Path, facts: dict[str, Any]) -> None:
+    size = len(prepared.dataset)
+    transformer = scan.transformer_for(prepared)
     layouts: dict[str, str] = {}
 
     def batches() -> Iterator[dict[str, Any]]:
         with Progress("Caching", size) as progress:
-            for start in range(0, size, _ROWS):
-                task = lane.start(lane.read(np.arange(start, min(start + _ROWS, size)), 0, start))
-                yield lane.finish(task, skip=False)[0]
-                progress.advance(len(task.indices))
-        layouts.update(lane.layouts)
+            for block in scan.scan(prepared):
+                yield transformer.outputs(block)
+                progress.advance(len(block))
+        layouts.update(transformer.layouts)
 
     partial = folder.with_suffix(f".partial-{secrets.token_hex(8)}")
     partial.mkdir()
@@ -109,5 +104,5 @@ def _build(program: Program, folder: pathlib.Path, facts: dict[str, Any]) -> Non
             error.add_note(f"The cache was not written; is there room in {folder.parent}?")
             raise
     finally:
-        lane.close()
+        transformer.close()
         shutil.rmtree(partial, ignore_errors=True)

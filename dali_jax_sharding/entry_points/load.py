@@ -1,11 +1,12 @@
 """`load`: batches from a dataset that is read by index."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from dali_jax_sharding._util.compat import Device
 from dali_jax_sharding.dali.graph import Transform
-from dali_jax_sharding.indexed.feed import IndexedFeed, plan_job
+from dali_jax_sharding.datasets.sources import Source
+from dali_jax_sharding.indexed.feed import IndexedFeed
+from dali_jax_sharding.indexed.plan import plan_load
 from dali_jax_sharding.iteration.iterator import ShardedIterator
 from dali_jax_sharding.iteration.stream import agreed_stream
 from dali_jax_sharding.placement.assembly import Finish
@@ -14,7 +15,7 @@ from dali_jax_sharding.placement.layout import Shardings, one_device_layout, who
 
 
 def load(
-    dataset: Any,
+    dataset: Source,
     transform: Transform | None = None,
     *,
     batch_size: int,
@@ -52,7 +53,7 @@ def load(
     layout = whole_job_layout(sharding, devices) or one_device_layout(None, None)
 
     def make_feed() -> IndexedFeed:
-        job = plan_job(
+        plan = plan_load(
             dataset,
             transform,
             layout,
@@ -62,9 +63,10 @@ def load(
             drop_last=drop_last,
             masked=mask is not None,
             on_error=on_error,
+            prefetch=prefetch,
             num_threads=num_threads,
         )
-        return IndexedFeed(job)
+        return IndexedFeed(plan)
 
     stream = agreed_stream(make_feed, layout, Finish(mask, collate or {}), prefetch)
     return ShardedIterator(stream, stream.feed.names)

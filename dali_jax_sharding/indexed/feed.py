@@ -1,217 +1,150 @@
-"""The feed behind `load`: it owns the order, so any position is one step away."""
+"""The feed behind `load`. It owns the order, so any position is one step away."""
 
+import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from dali_jax_sharding._util import arguments
-from dali_jax_sharding.dali.graph import Transform
-from dali_jax_sharding.datasets.adapters import as_records
-from dali_jax_sharding.feed import state
+from dali_jax_sharding.datasets.contract import ReadContext
+from dali_jax_sharding.datasets.watch import Watch
 from dali_jax_sharding.feed.contract import Feed, LocalBatch, Position, State
-from dali_jax_sharding.indexed.lane import Lane, Task
-from dali_jax_sharding.indexed.program import Program
-from dali_jax_sharding.order.permutation import Order
-from dali_jax_sharding.placement.geometry import Blocks
-from dali_jax_sharding.placement.layout import Layout
+from dali_jax_sharding.indexed import states
+from dali_jax_sharding.indexed.blocks import Block, BlockTransformer, Fault, Outputs
+from dali_jax_sharding.indexed.plan import LoadPlan
+from dali_jax_sharding.indexed.reading import PendingRead, ReadStage
+from dali_jax_sharding.indexed.skipping import Skipper
 
 
-@dataclasses.dataclass(frozen=True)
-class Sampling:
-    """Which samples make up each batch. A position's mark counts the epoch's samples before it."""
+@dataclasses.dataclass
+class _PendingBlock:
+    """A block that has been given to the read stage."""
 
-    size: int
-    batch_size: int
-    shuffle: bool
-    seed: int
-    drop_last: bool
+    indices: np.ndarray
+    epoch: int
+    position: int
+    read: PendingRead
+    started: Block | None = None
 
-    def order(self) -> Order:
-        return Order(self.size, self.seed if self.shuffle else None)
-
-    def position(self, epoch: int, offset: int) -> Position[int]:
-        """An offset need not be a multiple of the batch size, which may have changed."""
-        left = self.size - offset
-        steps = left // self.batch_size if self.drop_last else -(-left // self.batch_size)
-        if steps <= 0:
-            return self.position(epoch + 1, 0)
-        step = -(-offset // self.batch_size)
-        return Position(epoch, step, step + steps, self.size, offset)
-
-    def indices(self, order: Order, at: Position[int], first_row: int, rows: int) -> np.ndarray:
-        """Lists the samples of some rows of a batch. Padding repeats the batch's real rows."""
-        start = at.mark + first_row
-        if start + rows <= self.size:
-            return order.take(at.epoch, start, start + rows)
-        real = order.take(at.epoch, at.mark, self.size)
-        return real[np.arange(first_row, first_row + rows) % len(real)]
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """All about a `load` call that does not change as it runs."""
-
-    program: Program
-    sampling: Sampling
-    blocks: Blocks
-    gpus: Sequence[int | None]
-    threads: int
-    masked: bool
-    skip: bool
-    fingerprint: str | None
-
-
-def plan_job(
-    dataset: Any,
-    transform: Transform | None,
-    layout: Layout,
-    *,
-    batch_size: int,
-    shuffle: bool,
-    seed: int,
-    drop_last: bool,
-    masked: bool,
-    on_error: str,
-    num_threads: int | None,
-) -> Job:
-    """Checks the arguments of `load`."""
-    batch_size = arguments.integer("batch_size", batch_size, least=1)
-    seed = arguments.integer("seed", seed, least=0)
-    threads = arguments.usable_cores() if num_threads is None else num_threads
-    threads = arguments.integer("num_threads", threads, least=1)
-    if on_error not in ("raise", "skip"):
-        raise ValueError(f"on_error must be 'raise' or 'skip', got {on_error!r}")
-    blocks = layout.blocks(batch_size, layout.bands)
-    if transform is None or not any(gpu is not None for gpu in layout.gpus(blocks.count)):
-        # The stream does not depend on the blocks. A pipeline runs its operators one after another,
-        # so on the host the fastest is as many pipelines as threads, and no more.
-        blocks = layout.blocks(batch_size, layout.merged_blocks(threads if transform else 1))
-    gpus = layout.gpus(blocks.count)
-    records = as_records(dataset)
-    sampling = Sampling(records.size, batch_size, bool(shuffle), seed, bool(drop_last))
-    if drop_last and records.size < batch_size:
-        raise ValueError(
-            f"every epoch would be empty: drop_last drops all {records.size} samples, which do "
-            f"not fill batch_size={batch_size}; leave drop_last out"
-        )
-    if not masked and on_error == "skip":
-        raise ValueError("mask=None would hide the rows that on_error='skip' skips; keep the mask")
-    if not masked:
-        _refuse_padding(sampling, 0)
-    own_rows = blocks.rows * len(blocks.local)
-    program = Program.plan(records, transform, _own_samples(sampling, blocks), gpus[0], own_rows)
-    threads = max(1, threads // len(gpus))
-    skip = on_error == "skip"
-    return Job(program, sampling, blocks, gpus, threads, masked, skip, records.fingerprint())
-
-
-def _refuse_padding(sampling: Sampling, offset: int) -> None:
-    left = sampling.size - offset
-    if not sampling.drop_last and left % sampling.batch_size:
-        raise ValueError(
-            f"mask=None would hide the padding that {left} samples need in batches of "
-            f"{sampling.batch_size}; keep the mask, or pass drop_last=True"
-        )
-
-
-def _own_samples(sampling: Sampling, blocks: Blocks) -> Iterator[int]:
-    """Yields the samples that this process reads in the first epoch."""
-    order = sampling.order()
-    for offset in range(0, sampling.size, sampling.batch_size):
-        for block in blocks.local:
-            at = sampling.position(0, offset)
-            yield from sampling.indices(order, at, block * blocks.rows, blocks.rows).tolist()
+    def start_on(self, transformer: BlockTransformer) -> Block:
+        """Waits for the samples, and hands them to DALI unless that has been done."""
+        if self.started is None:
+            self.started = Block(self.indices, self.epoch, self.position, self.read.result())
+            transformer.start(self.started)
+        return self.started
 
 
 class IndexedFeed(Feed[int]):
-    def __init__(self, job: Job, epoch: int = 0, offset: int = 0) -> None:
-        self._job, self._order = job, job.sampling.order()
-        self.names, self.blocks = job.program.graph.names, job.blocks
-        self.start = self._next = job.sampling.position(epoch, offset)
-        rows, seed = job.blocks.rows, job.sampling.seed
-        self._lanes = [
-            Lane(job.program, rows=rows, threads=job.threads, gpu=gpu, seed=seed)
-            for gpu in job.gpus
+    """Keeps three batches moving: later ones are read, the next is in DALI, this one is placed."""
+
+    def __init__(self, plan: LoadPlan, epoch: int = 0, offset: int = 0) -> None:
+        self.plan, prepared = plan, plan.prepared
+        self.names, self.blocks = prepared.graph.names, plan.blocks
+        self.endless = plan.batching.order.length is None
+        self.start = plan.batching.at(epoch, offset)
+        self._watch = Watch()
+        self._stage = ReadStage(prepared.dataset, prepared.needed, plan.read_threads)
+        self._skipper = Skipper(prepared, self._watch)
+        self._transformers = [
+            BlockTransformer(
+                prepared,
+                most_rows=plan.blocks.rows,
+                threads=plan.dali_threads,
+                gpu=gpu,
+                seed=plan.seed,
+            )
+            for gpu in plan.gpus
         ]
-        self._running: list[Task] = []
+        self._pending: collections.deque[tuple[Position[int], list[_PendingBlock]]]
+        self._pending = collections.deque()
+        self._unrequested = self.start
 
     def read(self) -> LocalBatch[int]:
-        job, at = self._job, self._next
-        self._next = job.sampling.position(at.epoch, at.mark + job.blocks.batch_size)
-        tasks = self._running or list(map(Lane.start, self._lanes, self._read(at)))
-        # The next batch is read while DALI works on this one, and runs while this one is placed.
-        upcoming = self._read(self._next) if job.program.graph.computed else []
-        results, self._running = [], []
-        for i, lane in enumerate(self._lanes):
-            results.append(lane.finish(tasks[i], skip=job.skip))
-            if upcoming:
-                self._running.append(lane.start(upcoming[i]))
+        local_rows = self.blocks.rows * len(self.blocks.local)
+        ahead = self._stage.batches_ahead(local_rows) if self.plan.read_ahead else 0
+        while len(self._pending) <= ahead:
+            self._request_batch()
+        at, pending = self._pending.popleft()
+        blocks = list(map(_PendingBlock.start_on, pending, self._transformers))
+        results = []
+        for i, transformer in enumerate(self._transformers):
+            upcoming = self._pending[0][1][i] if ahead else None
+            if upcoming and not self._stage.threads:
+                upcoming.read.wait()  # this thread reads it now, while DALI is still at work
+            results.append(self._finish(transformer, blocks[i]))
+            # A read that is slow or stuck must not hold back the batch before it.
+            if upcoming and upcoming.read.succeeded:
+                upcoming.start_on(transformer)
+        return self._local_batch(at, blocks, results)
 
-        valid, skipped = None, {}
-        if at.mark + job.blocks.batch_size > at.size or any(bad for _, bad in results):
-            firsts = np.array([task.position for task in tasks])
-            valid = firsts[:, None] + np.arange(job.blocks.rows) < at.size
-            for flags, task, (_, bad) in zip(valid, tasks, results, strict=True):
-                for row, reason in bad.items():
-                    if flags[row]:
-                        skipped[job.program.records.name(task.indices[row])] = reason
+    def _request_batch(self) -> None:
+        at, batching, rows = self._unrequested, self.plan.batching, self.blocks.rows
+        pending = []
+        for block in self.blocks.local:
+            indices, first = batching.indices(at, block * rows, rows), at.mark + block * rows
+            context = ReadContext(
+                self.plan.seed, at.epoch, np.arange(first, first + rows), self._watch
+            )
+            pending.append(
+                _PendingBlock(indices, at.epoch, first, self._stage.submit(indices, context))
+            )
+        self._pending.append((at, pending))
+        self._unrequested = batching.after(at)
+
+    def _finish(
+        self, transformer: BlockTransformer, block: Block
+    ) -> tuple[Outputs, dict[int, Fault]]:
+        """Returns a block's outputs, and the rows that are to be masked."""
+        result = transformer.attempt(block)
+        if not isinstance(result, Fault):
+            return result, {}
+        if not self.plan.skip:
+            raise transformer.first_error(block, result)
+        return self._skipper.mend(transformer, block, result)
+
+    def _local_batch(
+        self,
+        at: Position[int],
+        blocks: Sequence[Block],
+        results: Sequence[tuple[Outputs, dict[int, Fault]]],
+    ) -> LocalBatch[int]:
+        batching, dataset = self.plan.batching, self.plan.prepared.dataset
+        valid, skipped, real = None, {}, batching.real_rows(at)
+        if real < batching.batch_size or any(bad for _, bad in results):
+            firsts = np.array([block.position - at.mark for block in blocks])
+            valid = firsts[:, None] + np.arange(self.blocks.rows) < real
+            for flags, block, (_, bad) in zip(valid, blocks, results, strict=True):
+                for row, fault in bad.items():
+                    if flags[row]:  # a bad sample that only fills the padding is named elsewhere
+                        skipped[dataset._sample_name(int(block.indices[row]))] = fault.reason
                         flags[row] = False
         outputs = {name: [block[name] for block, _ in results] for name in self.names}
-        return LocalBatch(outputs, valid, self._next, skipped)
-
-    def _read(self, at: Position[int]) -> list[Task]:
-        tasks, rows = [], self.blocks.rows
-        for block, lane in zip(self.blocks.local, self._lanes, strict=True):
-            indices = self._job.sampling.indices(self._order, at, block * rows, rows)
-            tasks.append(lane.read(indices, at.epoch, at.mark + block * rows))
-        return tasks
-
-    def _stream_identity(self) -> State:
-        """Lists what decides the samples at each position. The batch size does not."""
-        job = self._job
-        return {
-            "made_by": "load",
-            "dataset_size": job.sampling.size,
-            "dataset_contents": job.fingerprint,
-            "shuffle": job.sampling.shuffle,
-            "seed": job.sampling.seed,
-            "outputs": sorted(self.names),
-            "operators": list(job.program.graph.operators),
-        }
+        return LocalBatch(outputs, valid, batching.after(at), skipped)
 
     def identity(self) -> State:
-        job = self._job
-        return {
-            **self._stream_identity(),
-            "batch_size": job.sampling.batch_size,
-            "drop_last": job.sampling.drop_last,
-            "on_error": "skip" if job.skip else "raise",
-            "types": {
-                name: [str(field.dtype), field.ndim] for name, field in job.program.needed.items()
-            },
-            "samples_delivered": self.start.mark,
-        }
+        return states.between_processes(self.plan, self.start)
 
     def save(self, position: Position[int]) -> State:
-        place = {"epoch": position.epoch, "samples_delivered": position.mark}
-        return state.seal({**self._stream_identity(), **place})
+        return states.save(self.plan, position)
 
-    def restored(self, states: Sequence[State]) -> Feed[int]:
-        saved = states[0]
-        state.require_match(saved, self._stream_identity(), ("epoch", "samples_delivered"))
-        if not self._job.masked:
-            _refuse_padding(self._job.sampling, saved["samples_delivered"])
-        return IndexedFeed(self._job, saved["epoch"], saved["samples_delivered"])
+    def restored(self, saved: Sequence[State]) -> Feed[int]:
+        return IndexedFeed(self.plan, *states.saved_place(self.plan, saved[0]))
 
-    def at_epoch(self, epoch: int) -> Feed[int]:
-        return IndexedFeed(self._job, epoch)
+    def at_epoch(self, epoch: int) -> Feed[int] | None:
+        return None if self.endless else IndexedFeed(self.plan, epoch)
 
     def checkpoints(self, position: Position[int]) -> list[bytes]:
         raise ValueError("an iterator from load() has no DALI checkpoints; use get_state()")
 
+    def interrupt(self) -> None:
+        self._watch.cancelled = True
+
+    def stalled(self, seconds: float) -> str | None:
+        return self._watch.stalled(seconds)
+
     def close(self) -> None:
-        self._running = []
-        for lane in self._lanes:
-            lane.close()
+        self.interrupt()
+        for transformer in self._transformers:
+            transformer.close()
+        self._pending.clear()
+        self._stage.close()

@@ -14,10 +14,9 @@ from tests.helpers import assert_same_batches, epochs, rows_on, run_python
 
 BUILD = """
     import os, resource, signal, sys, numpy as np, dali_jax_sharding as djs
-    from dali_jax_sharding.datasets.formats import cache_files
 
     if sys.argv[2] == "killed":
-        cache_files._FieldWriter.finish = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+        os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)
     if sys.argv[2] == "full":
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
     dataset = {"x": np.arange(200_000).reshape(2000, 100)}

@@ -14,6 +14,7 @@ from tests.helpers import (
     assert_resumes_everywhere,
     assert_same_batches,
     epochs,
+    resealed,
     rows_on,
     topologies,
     valid_ids,
@@ -124,8 +125,7 @@ def test_a_billion_samples_start_and_resume_in_constant_memory():
     dataset = Huge()
     tracemalloc.start()
     iterator = djs.load(dataset, batch_size=8, shuffle=True, prefetch=0)
-    feed = iterator._stream.feed
-    iterator.set_state(feed.save(feed._job.sampling.position(10**6, 10**9 - 11)))
+    iterator.set_state(resealed(iterator.get_state(), epoch=10**6, samples_delivered=10**9 - 11))
     seen = valid_ids(iterator)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from dali_jax_sharding.order.permutation import Order
+from dali_jax_sharding.order.permutation import Permutation
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 8192, 8193, 9025, 9026, 40_001])
 def test_each_epoch_is_a_permutation_however_it_is_cut(size):
-    whole = Order(size, 5).take(2, 0, size)
+    whole = Permutation(size, 5).take(2, 0, size)
     np.testing.assert_array_equal(np.sort(whole), np.arange(size))
-    order = Order(size, 5)
+    order = Permutation(size, 5)
     parts = {at: order.take(2, at, min(at + 700, size)) for at in reversed(range(0, size, 700))}
     np.testing.assert_array_equal(np.concatenate([parts[at] for at in sorted(parts)]), whole)
 
@@ -21,14 +21,14 @@ def test_each_epoch_is_a_permutation_however_it_is_cut(size):
 @pytest.mark.parametrize("varied", ["seed", "epoch"])
 def test_every_permutation_of_a_tiny_dataset_is_equally_likely(size, varied):
     keys = [(i, 0) if varied == "seed" else (0, i) for i in range(3000)]
-    counts = collections.Counter(tuple(Order(size, s).take(e, 0, size)) for s, e in keys)
+    counts = collections.Counter(tuple(Permutation(size, s).take(e, 0, size)) for s, e in keys)
     assert len(counts) == math.factorial(size)
     assert stats.chisquare(list(counts.values())).pvalue > 1e-3
 
 
 @pytest.mark.parametrize("size", [5000, 8193, 100_003])
 def test_a_large_order_shows_no_structure(size):
-    first, second = (Order(size, 0).take(epoch, 0, size) for epoch in (0, 1))
+    first, second = (Permutation(size, 0).take(epoch, 0, size) for epoch in (0, 1))
     side = math.isqrt(size - 1) + 1
     pairs = [(np.arange(size), first), (first, second), (first[1:], first[:-1])]
     pairs.append((first[side:], first[:-side]))
@@ -39,7 +39,7 @@ def test_a_large_order_shows_no_structure(size):
 
 
 def test_one_position_of_a_huge_dataset_is_uniform():
-    firsts = [Order(10**9, seed).take(0, 0, 1)[0] / 10**9 for seed in range(300)]
+    firsts = [Permutation(10**9, seed).take(0, 0, 1)[0] / 10**9 for seed in range(300)]
     assert stats.kstest(firsts, "uniform").pvalue > 1e-3
 
 
@@ -61,4 +61,4 @@ def test_one_position_of_a_huge_dataset_is_uniform():
 )
 def test_the_order_never_changes(size, seed, epoch, expected):
     """Saved states depend on these."""
-    assert Order(size, seed).take(epoch, 0, 6).tolist() == expected
+    assert Permutation(size, seed).take(epoch, 0, 6).tolist() == expected

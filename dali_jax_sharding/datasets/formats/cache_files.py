@@ -16,6 +16,16 @@ from typing import Any
 
 import numpy as np
 
+from dali_jax_sharding.datasets.arrays import gather
+from dali_jax_sharding.datasets.contract import (
+    Field,
+    Fields,
+    Fingerprint,
+    HostRows,
+    Readable,
+    ReadContext,
+    Samples,
+)
 from dali_jax_sharding.errors import DataError
 
 VERSION = 1
@@ -41,7 +51,7 @@ class Ragged:
         return self.values[offset : offset + math.prod(shape)].reshape(shape)
 
 
-class Cache:
+class Cache(Readable):
     """The dataset that `cache` returns. `classes` is the source's, or None."""
 
     def __init__(self, folder: pathlib.Path) -> None:
@@ -81,6 +91,25 @@ class Cache:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {name: column[index] for name, column in self._columns.items()}
+
+    def _sample_fields(self, candidates: Iterable[int] = (), enough: int = 0) -> Fields:
+        return {name: Field(c.dtype, self._layouts[name]) for name, c in self._columns.items()}
+
+    def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
+        columns: dict[str, HostRows] = {}
+        for name, field in fields.items():
+            column = self._columns[name]
+            if isinstance(column, Ragged):
+                columns[name] = [column[index] for index in indices.tolist()]
+            else:
+                columns[name] = gather(column, indices, field)
+        return Samples(columns)
+
+    def _state_fingerprint(self) -> Fingerprint:
+        return Fingerprint(self._fingerprint)
+
+    def _cache_revision(self, fields: Fields) -> str:
+        return self._revision
 
 
 def _map(path: pathlib.Path, dtype_name: str, elements: int) -> np.ndarray:

@@ -9,10 +9,10 @@ from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.datasets.formats.labelled_files import (
     LabelledFiles,
     Listing,
-    Path,
     class_list,
     class_name,
 )
+from dali_jax_sharding.datasets.storage import LOCAL, FileStatus, Path
 
 _EXTENSIONS = tuple(
     ".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .jp2 .pnm .ppm .pgm .pbm".split()
@@ -91,7 +91,7 @@ class _Scan:
         self._above = {_identity(folder) for folder in (real, *real.parents)}
         self._classes = {_identity(folder.path) for folder in self.class_folders}
 
-    def images(self, folder: os.DirEntry[str]) -> Iterator[tuple[str, os.stat_result]]:
+    def images(self, folder: os.DirEntry[str]) -> Iterator[tuple[str, FileStatus]]:
         """Yields a class's images. A link up the tree or to a class is not followed."""
         if _identity(folder.path) in self._above:
             return
@@ -119,8 +119,7 @@ class _Scan:
 
 
 def _entries(path: str) -> list[os.DirEntry[str]]:
-    with os.scandir(path) as entries:
-        return sorted(entries, key=lambda entry: class_name(entry.name))
+    return sorted(LOCAL.list(path), key=lambda entry: class_name(entry.name))
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -139,10 +138,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _image_status(entry: os.DirEntry[str]) -> os.stat_result | None:
+def _image_status(entry: os.DirEntry[str]) -> FileStatus | None:
     if _is_hidden(entry) or not entry.name.lower().endswith(_EXTENSIONS):
         return None
-    try:
-        return entry.stat() if entry.is_file() else None
-    except OSError:
-        return None
+    return LOCAL.status(entry.path)

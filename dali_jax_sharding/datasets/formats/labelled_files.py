@@ -10,7 +10,17 @@ from typing import Any
 
 import numpy as np
 
-Path = str | os.PathLike[str]
+from dali_jax_sharding.datasets.contract import (
+    Field,
+    Fields,
+    Fingerprint,
+    Readable,
+    ReadContext,
+    Samples,
+    Traits,
+)
+from dali_jax_sharding.datasets.storage import LOCAL, FileStatus
+from dali_jax_sharding.placement import buffers
 
 
 class Listing:
@@ -21,14 +31,14 @@ class Listing:
         self.contents = hashlib.blake2b(digest_size=16)
         self.times = array.array("q")
 
-    def add(self, name: str, status: os.stat_result | None) -> None:
+    def add(self, name: str, status: FileStatus | None) -> None:
         """Adds a file by its path below the root. A missing file has no status."""
         self.names.append(name)
-        self.contents.update(b"%b\0%d\0" % (os.fsencode(name), status.st_size if status else -1))
-        self.times.append(status.st_mtime_ns if status else 0)
+        self.contents.update(b"%b\0%d\0" % (os.fsencode(name), status.size if status else -1))
+        self.times.append(status.modified_ns if status else 0)
 
 
-class LabelledFiles:
+class LabelledFiles(Readable):
     """A dataset with the fields `"data"`, a file's bytes, and `"label"`, an int32 scalar."""
 
     def __init__(self, root: str, listing: Listing, labels: Any) -> None:
@@ -47,15 +57,37 @@ class LabelledFiles:
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {"data": self._bytes(operator.index(index)), "label": self._labels[index]}
 
-    def _path(self, index: int) -> str:
+    def _sample_name(self, index: int) -> str:
         return os.path.join(self._root, self._names[index])
 
     def _bytes(self, index: int) -> np.ndarray:
-        with open(self._path(index), "rb", buffering=0) as file:
-            data = file.read()
+        data = LOCAL.read(self._sample_name(index))
         if not data:
-            raise OSError(f"the file is empty: {self._path(index)!r}")
+            raise OSError(f"the file is empty: {self._sample_name(index)!r}")
         return np.frombuffer(data, np.uint8)
+
+    def _sample_fields(self, candidates: Iterable[int] = (), enough: int = 0) -> Fields:
+        return {"data": Field(np.dtype(np.uint8)), "label": Field(np.dtype(np.int32))}
+
+    def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
+        samples = Samples({})
+        if "data" in fields:
+            listed = indices.tolist()
+            samples.columns["data"], samples.errors = context.watch.each(
+                lambda row: self._bytes(listed[row]), listed, self._sample_name, user_code=False
+            )
+        if "label" in fields:
+            samples.columns["label"] = buffers.aligned_copy(self._labels[indices])
+        return samples
+
+    def _state_fingerprint(self) -> Fingerprint:
+        return Fingerprint(self._fingerprint)
+
+    def _cache_revision(self, fields: Fields) -> str:
+        return self._revision
+
+    def _dataset_traits(self) -> Traits:
+        return Traits(readers=16)  # the files may be on a network
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} files in {self._root!r}>"

@@ -3,7 +3,6 @@
 import array
 import functools
 import os
-import stat
 import sys
 import warnings
 from collections.abc import Iterable
@@ -15,11 +14,11 @@ from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.datasets.formats.labelled_files import (
     LabelledFiles,
     Listing,
-    Path,
     class_list,
 )
 from dali_jax_sharding.datasets.formats.manifest import guessing, labels
 from dali_jax_sharding.datasets.formats.manifest.text_lines import LineError, read_lines
+from dali_jax_sharding.datasets.storage import LOCAL, FileStatus, Path
 
 
 class Manifest(LabelledFiles):
@@ -98,8 +97,8 @@ class Manifest(LabelledFiles):
         first_lines: dict[str, int] = {}
 
         def exists(name: str) -> bool:  # a title may well name the manifest itself
-            status = self._find(name)[1]
-            return status is not None and not os.path.samestat(status, os.stat(path))
+            name, status = self._find(name)
+            return status is not None and not os.path.samefile(os.path.join(self._root, name), path)
 
         rows = guessing.entries(read_lines(path, encoding), hints, exists)
         with Progress("Reading manifest") as progress:
@@ -121,16 +120,12 @@ class Manifest(LabelledFiles):
             )
         return listing, np.asarray(codes), first_lines
 
-    def _find(self, written: str) -> tuple[str, os.stat_result | None]:
+    def _find(self, written: str) -> tuple[str, FileStatus | None]:
         """Looks for a file as it is written, then with a Windows path's backslashes turned."""
         if not written.isascii() and sys.getfilesystemencoding() == "ascii":
             written = os.fsdecode(written.encode())  # a job's locale may be unset; names are UTF-8
         for name in dict.fromkeys((written, written.replace("\\", "/"))):
-            try:
-                status = os.stat(os.path.join(self._root, name))
-            except (OSError, ValueError):
-                continue
-            if stat.S_ISREG(status.st_mode):
+            if status := LOCAL.status(os.path.join(self._root, name)):
                 return name, status
         return name, None
 

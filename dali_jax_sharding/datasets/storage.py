@@ -1,0 +1,51 @@
+"""Where the bytes of a dataset's files come from."""
+
+import os
+import stat
+from typing import NamedTuple, Protocol
+
+Path = str | os.PathLike[str]
+
+
+class FileStatus(NamedTuple):
+    size: int
+    modified_ns: int
+
+
+class Storage(Protocol):
+    """What a format needs from the place that holds its files."""
+
+    def list(self, folder: str) -> list[os.DirEntry[str]]:
+        """Lists a folder's entries, in any order."""
+
+    def status(self, path: str) -> FileStatus | None:
+        """Describes a file. None means that there is no regular file at that path."""
+
+    def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
+        """Reads a range of bytes, by default all. It is shorter only where the file ends."""
+
+
+class LocalStorage:
+    """The file system of this machine."""
+
+    def list(self, folder: str) -> list[os.DirEntry[str]]:
+        with os.scandir(folder) as entries:
+            return list(entries)
+
+    def status(self, path: str) -> FileStatus | None:
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError):  # a ValueError is a name that no file can have
+            return None
+        regular = stat.S_ISREG(status.st_mode)
+        return FileStatus(status.st_size, status.st_mtime_ns) if regular else None
+
+    def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
+        # A buffer would only slow a whole file down, but without one a range could come short.
+        with open(path, "rb", buffering=0 if stop is None else -1) as file:
+            if start:
+                file.seek(start)
+            return file.read(-1 if stop is None else stop - start)
+
+
+LOCAL: Storage = LocalStorage()

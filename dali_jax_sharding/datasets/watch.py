@@ -1,0 +1,60 @@
+"""Oversees reads that go sample by sample: it can stop them, and it knows which one is stuck."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class ReadCancelled(BaseException):
+    """Ends a read whose result is no longer wanted. It is no `Exception`, so no bad sample."""
+
+
+class Watch:
+    """Shared by all the reads of one stream, on whichever threads they run."""
+
+    def __init__(self, *, parallel_user_code: bool = False) -> None:
+        self.cancelled = False
+        self._user_lock = None if parallel_user_code else threading.Lock()
+        # For each thread that is inside a sample: since when, how to name it, and its index.
+        self._inside: dict[int, tuple[float, Callable[[int], str], int]] = {}
+
+    def each(
+        self,
+        read_row: Callable[[int], T],
+        indices: Sequence[int],
+        name_of: Callable[[int], str],
+        *,
+        user_code: bool,
+    ) -> tuple[list[T | None], dict[int, Exception]]:
+        """Calls `read_row(row)` for the row of each index. Returns the values and the failures.
+
+        Users' code need not be safe for threads, so with `user_code` the calls take turns.
+        """
+        values: list[T | None] = [None] * len(indices)
+        errors = {}
+        thread = threading.get_ident()
+        with (user_code and self._user_lock) or contextlib.nullcontext():
+            try:
+                for row, index in enumerate(indices):
+                    if self.cancelled:
+                        raise ReadCancelled
+                    self._inside[thread] = time.monotonic(), name_of, index
+                    try:
+                        values[row] = read_row(row)
+                    except Exception as error:
+                        errors[row] = error
+            finally:
+                self._inside.pop(thread, None)
+        return values, errors
+
+    def stalled(self, seconds: float) -> str | None:
+        """Names the sample whose read has taken longest, if that is more than `seconds`."""
+        inside = list(self._inside.copy().values())
+        if not inside:
+            return None
+        since, name_of, index = min(inside, key=lambda one: one[0])
+        return name_of(index) if time.monotonic() - since > seconds else None

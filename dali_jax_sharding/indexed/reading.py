@@ -1,0 +1,142 @@
+"""The read stage: one lasting pool of threads that reads all of a process's blocks."""
+
+import functools
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import numpy as np
+
+from dali_jax_sharding.datasets import rows
+from dali_jax_sharding.datasets.contract import Fields, Readable, ReadContext, Samples
+
+_PART_SECONDS = 0.005  # a shorter read is not worth handing to another thread
+_MOST_BYTES_AHEAD = 512 * 2**20
+_JOIN_SECONDS = 10.0
+
+
+class PendingRead:
+    """One block that has been asked for."""
+
+    def __init__(self, parts: list[Future[Samples]], collect: Callable[[], Samples]) -> None:
+        """`collect` joins the `parts` that the pool reads. With no pool, it does the reading."""
+        self._parts, self._collect = parts, collect
+        self._outcome: Samples | Exception | None = None
+
+    def wait(self) -> Samples | Exception:
+        """Finishes the read. A failure is kept, so that it can be raised at its own step."""
+        if self._outcome is None:
+            try:
+                self._outcome = self._collect()
+            except Exception as error:
+                self._outcome = error
+        return self._outcome
+
+    def result(self) -> Samples:
+        outcome = self.wait()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    @property
+    def succeeded(self) -> bool:
+        """Says whether the samples are there, without waiting for the pool."""
+        return all(part.done() for part in self._parts) and isinstance(self.wait(), Samples)
+
+
+class ReadStage:
+    """Reads blocks with up to `threads` reads in flight. With 0, the caller reads them itself.
+
+    A block is cut into as many parts as its reading time is worth: a fast source gets one part,
+    so that threads do not fight over the GIL, and a slow one gets a part for each thread. The
+    rows never depend on how it is cut.
+    """
+
+    def __init__(self, dataset: Readable, fields: Fields, threads: int) -> None:
+        self._dataset, self._fields, self.threads = dataset, fields, threads
+        self._pool = _Pool(threads)
+        # Both are taken from the latest part. Until there is one, reading is assumed to be slow.
+        self._row_seconds, self._row_bytes = _PART_SECONDS, 0.0
+
+    def submit(self, indices: np.ndarray, context: ReadContext) -> PendingRead:
+        if not self.threads:
+            read = functools.partial(self._dataset._read_samples, indices, self._fields, context)
+            return PendingRead([], read)
+        worth = math.ceil(len(indices) * self._row_seconds / _PART_SECONDS)
+        count = max(1, min(worth, self.threads, len(indices)))
+        cuts = [
+            slice(len(indices) * i // count, len(indices) * (i + 1) // count) for i in range(count)
+        ]
+        parts = [
+            self._pool.submit(
+                functools.partial(self._read_part, indices[cut], context.of_rows(cut))
+            )
+            for cut in cuts
+        ]
+        lengths = [cut.stop - cut.start for cut in cuts]
+        return PendingRead(parts, lambda: rows.join([part.result() for part in parts], lengths))
+
+    def batches_ahead(self, batch_rows: int) -> int:
+        """Says how many batches to read ahead: enough to keep the pool busy, if memory allows."""
+        if self.threads <= 1 or not self._row_bytes:
+            return 1
+        wanted = 1 + math.ceil(2 * self.threads / batch_rows)
+        return max(1, min(wanted, int(_MOST_BYTES_AHEAD / (self._row_bytes * batch_rows))))
+
+    def _read_part(self, indices: np.ndarray, context: ReadContext) -> Samples:
+        started = time.perf_counter()
+        samples = self._dataset._read_samples(indices, self._fields, context)
+        self._row_seconds = (time.perf_counter() - started) / len(indices)
+        self._row_bytes = rows.size_in_bytes(samples.columns.values()) / len(indices)
+        return samples
+
+    def close(self) -> None:
+        """Drops the reads that have not begun, and waits for the others."""
+        self._pool.close()
+
+
+class _Pool:
+    """Daemon threads, started as they are needed.
+
+    `ThreadPoolExecutor` joins its threads when the interpreter exits, so a read that never
+    returns would keep the process alive.
+    """
+
+    def __init__(self, most_threads: int) -> None:
+        self._most_threads = most_threads
+        self._threads: list[threading.Thread] = []
+        self._jobs: queue.SimpleQueue[tuple[Future[Samples], Callable[[], Samples]] | None]
+        self._jobs = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._closed = False
+
+    def submit(self, read: Callable[[], Samples]) -> Future[Samples]:
+        future: Future[Samples] = Future()
+        self._jobs.put((future, read))
+        if len(self._threads) < self._most_threads and not self._idle.acquire(blocking=False):
+            self._threads.append(threading.Thread(target=self._work, name="djs-read", daemon=True))
+            self._threads[-1].start()
+        return future
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) and not self._closed:
+            future, read = job
+            try:
+                future.set_result(read())
+            except BaseException as error:
+                future.set_exception(error)
+            del job, future, read  # an idle thread must not keep a block's memory
+            self._idle.release()
+
+    def close(self) -> None:
+        self._closed = True
+        for _ in self._threads:
+            self._jobs.put(None)
+        # The prefetch thread can wait for ever, since the iterator limits its own wait for it.
+        closer, deadline = threading.current_thread(), time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            if thread is not closer:  # garbage collection can close an iterator on any thread
+                thread.join(None if closer.daemon else max(0, deadline - time.monotonic()))
