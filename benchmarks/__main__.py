@@ -34,7 +34,7 @@ def main() -> None:
             found = djs.ImageFolder(root)
         except ValueError as error:
             parser.error(str(error))
-        rows = [(found._sample_name(i), int(label)) for i, label in enumerate(found._labels)]
+        rows = [(found.name(i), int(label)) for i, label in enumerate(found.column("label"))]
         rows = [row for row in rows if row[0].lower().endswith((".jpg", ".jpeg"))]
         rows = rows[:: max(1, len(rows) // MOST_FILES)][:MOST_FILES]
         if len(rows) < 64:

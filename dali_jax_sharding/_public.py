@@ -3,16 +3,19 @@
 `import x as x` tells a type checker that the name is exported.
 """
 
+from dali_jax_sharding.datasets.dataset import Dataset as Dataset
 from dali_jax_sharding.datasets.formats.image_folder import ImageFolder as ImageFolder
 from dali_jax_sharding.datasets.formats.manifest.dataset import Manifest as Manifest
+from dali_jax_sharding.datasets.sources.convert import as_dataset as as_dataset
 from dali_jax_sharding.entry_points.cache import cache as cache
+from dali_jax_sharding.entry_points.combine import concat as concat
 from dali_jax_sharding.entry_points.data_iterator import data_iterator as data_iterator
 from dali_jax_sharding.entry_points.data_iterator import decoder_device as decoder_device
 from dali_jax_sharding.entry_points.load import load as load
 from dali_jax_sharding.errors import DataError as DataError
 from dali_jax_sharding.iteration.iterator import ShardedIterator as ShardedIterator
-from dali_jax_sharding.placement.collate import pad_to as pad_to
-from dali_jax_sharding.placement.collate import resize_to as resize_to
+from dali_jax_sharding.placement.padding import pad_to as pad_to
+from dali_jax_sharding.placement.resizing import resize_to as resize_to
 from dali_jax_sharding.train.constraints import constrain as constrain
 from dali_jax_sharding.train.init import init_state as init_state
 from dali_jax_sharding.train.loops import masked_mean as masked_mean

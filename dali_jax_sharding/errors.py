@@ -7,6 +7,14 @@ class DataError(RuntimeError):
     It is raised at the step it belongs to, after every earlier batch, with its cause chained.
     `next()` raises it again until `set_state` is called, and `get_state()` still gives the last
     good position.
+
+    Example:
+        >>> import dali_jax_sharding as djs
+        >>> try:
+        ...     next(djs.load({"x": [1, None]}, batch_size=2))
+        ... except djs.DataError as error:
+        ...     print(str(error).split(": ")[:2])
+        ['epoch 0, step 0', 'cannot read sample 1']
     """
 
 

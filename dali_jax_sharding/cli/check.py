@@ -16,10 +16,9 @@ from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.cli import inputs
 from dali_jax_sharding.cli.output import columns
 from dali_jax_sharding.datasets.contract import Readable
-from dali_jax_sharding.datasets.rows import read_or_raise
-from dali_jax_sharding.indexed import scan
 from dali_jax_sharding.indexed.blocks import Fault
 from dali_jax_sharding.indexed.prepared import PreparedDataset
+from dali_jax_sharding.indexed.scan import Scan
 
 _CLASSES_SHOWN = 40
 
@@ -46,15 +45,17 @@ def _decode_all(
     dataset: Readable,
 ) -> tuple[collections.Counter[tuple[int, int]], list[dict[str, str]]]:
     """Returns how many images have each width and height, and the bad files."""
-    prepared = PreparedDataset.of(dataset, _shape, ())
     sizes: collections.Counter[tuple[int, int]] = collections.Counter()
     bad = []
     with (
-        contextlib.closing(scan.transformer_for(prepared)) as transformer,
+        Scan(PreparedDataset.of(dataset, _shape)) as scan,
         Progress("Decoding", len(dataset)) as progress,
     ):
-        for block in scan.scan(prepared):
+        blocks, transformer = scan.blocks(), scan.transformer
+        while True:
             with _decoders_silenced():
+                if (block := next(blocks, None)) is None:
+                    break
                 pieces = list(transformer.search(block, transformer.attempt(block)))
             for row, result in pieces:
                 if isinstance(result, Fault):
@@ -70,9 +71,7 @@ def _decode_all(
 def run(options: argparse.Namespace) -> int:
     dataset = inputs.open_dataset(options)
     sizes, bad = _decode_all(dataset)
-    label = {"label": dataset._sample_fields()["label"]}
-    labels = read_or_raise(dataset, np.arange(len(dataset)), label)["label"]
-    counts = np.bincount(labels, minlength=len(dataset.classes)).tolist()
+    counts = np.bincount(dataset.column("label"), minlength=len(dataset.classes)).tolist()
     classes = dict(zip(dataset.classes, counts, strict=True))
     each = np.array(list(sizes.elements())).reshape(-1, 2)
     spread = {

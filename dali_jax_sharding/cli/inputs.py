@@ -13,7 +13,7 @@ from nvidia.dali import fn
 from dali_jax_sharding.datasets.formats.image_folder import ImageFolder
 from dali_jax_sharding.datasets.formats.manifest.dataset import Manifest
 from dali_jax_sharding.entry_points.data_iterator import decoder_device
-from dali_jax_sharding.placement.collate import resize_to
+from dali_jax_sharding.placement.resizing import resize_to
 
 _MANIFEST_FLAGS = "root delimiter encoding skip_rows header path_column label_column".split()
 

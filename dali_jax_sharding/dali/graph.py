@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from dali_jax_sharding._util.nesting import KeyPath
+
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 
@@ -11,7 +13,8 @@ Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
 class Graph:
     """What a transform reads and returns. Two traces of one transform are equal."""
 
-    names: tuple[str, ...]
+    paths: Mapping[str, KeyPath]
+    """Each output's dotted name, with its place in the batch."""
     passed: Mapping[str, str]
     """The outputs that are fields as they are, and never enter DALI, with those fields."""
     fed: Mapping[str, str]
@@ -23,6 +26,10 @@ class Graph:
     """A hash of the operators, their arguments and their wiring."""
     opaque: tuple[str, ...] = ()
     """The operators that run code which the signature does not cover."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.paths)
 
     @property
     def computed(self) -> list[str]:

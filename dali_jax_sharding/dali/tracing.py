@@ -68,7 +68,7 @@ def trace(
     places = {op.name: i for i, op in enumerate(listed)}
     ends = [[places[name], index] for name, index in map(private.producer, computed)]
     graph = Graph(
-        names=tuple(outputs),
+        paths={name: (name,) for name in outputs},
         passed=passed,
         fed={field_of[op.name]: op.name for op in listed if op.name in field_of},
         generators=_key_generators(pipeline, operators),

@@ -1,12 +1,15 @@
 """The contract that every dataset implements, and the values that pass through it."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from dali_jax_sharding._util.nesting import KeyPath
 from dali_jax_sharding.datasets.watch import Watch
+
+Sample = dict[str, Any]
 
 HostRows = np.ndarray | list[Any]
 """One field of several samples: one array with a row for each, or a list of their values."""
@@ -17,16 +20,49 @@ class Field:
     """What is known of one field, in every sample."""
 
     dtype: np.dtype | None
-    """None where the field is not numeric."""
+    """None where the field is not numeric. Bytes are an array of uint8."""
+    path: KeyPath = ()
+    """The keys that lead to it in a sample."""
+    ndim: int | None = None
     layout: str = ""
     """DALI's names for the axes, such as "HWC", if they are known."""
-    ndim: int | None = None
-    """The rank of a sample, where the dataset does not guarantee one."""
+    text: bool = False
+    """It holds a `str`, or a list of them."""
+    empty_shape: tuple[int, ...] = ()
+    """The shape that an empty list takes, such as `(0, 4)` in a field of boxes."""
+    chosen: bool = False
+    """A user chose the type, so floats may be rounded to it."""
+    declared: np.dtype | None = None
+    """The type that the source declares, where `dtype` is a wider one."""
+
+    # The caller of a read sets the flags below.
     transient: bool = False
-    """Set by the caller of a read: the rows are not kept, so they may be views of the dataset."""
+    """The rows are not kept, so they may be views of the dataset."""
+    as_given: bool = False
+    """The values go to a user's code, so bytes stay bytes and a null is None, and no error."""
+
+    def __str__(self) -> str:
+        if self.dtype is None:
+            return "str" if self.text else "object"
+        axes = ", ".join(self.layout or "?" * (self.ndim or 0))
+        return f"{self.dtype}[{axes}]" if axes else str(self.dtype)
 
 
 Fields = Mapping[str, Field]
+"""Fields by their dotted names."""
+
+WHOLE: Fields = {"": Field(None)}
+"""Asks a read for whole samples, as `dataset[i]` gives them. Test for it with `is`.
+
+They come as a list under the name "". A view that only moves rows need not know the difference.
+"""
+
+
+class NoSample(Exception):
+    """Stands among the errors of a read for a sample that is None, which `load` masks silently."""
+
+    def __str__(self) -> str:
+        return "the sample is None, which only load() with a mask can leave out"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +101,17 @@ class Fingerprint:
 
     contents: str | None
     """A hash of the data, or None where only the length is known."""
+    check: str | None = None
+    """A further hash, which a state is held to only if it has one."""
+    recipe: tuple[str, ...] = ()
+    """What was done to the data, one entry for each view. Any entry makes a state version 2."""
+    aliases: tuple[str, ...] = ()
+    """The values that `contents` has if file names are in another Unicode form, NFC's first."""
+
+    @property
+    def portable(self) -> str | None:
+        """The value of `contents` that all copies of the data can agree on."""
+        return self.aliases[0] if self.aliases else self.contents
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +120,10 @@ class Traits:
 
     readers: int = 0
     """How many reads should be in flight by default. 0 is for data in memory, which never waits."""
+    mapped: bool = False
+    """It has a map, whose code no hash covers."""
+    random_maps: int = 0
+    """How many random maps a sample passes through, at most."""
 
 
 class Readable:
@@ -86,8 +137,8 @@ class Readable:
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def _sample_fields(self, candidates: Iterable[int] = (), enough: int = 0) -> Fields:
-        """Lists the fields. If that takes samples, it reads `enough` good ones of `candidates`."""
+    def _sample_fields(self) -> Fields:
+        """Lists the fields. They are the same on every process, whatever it goes on to read."""
         raise NotImplementedError
 
     def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:

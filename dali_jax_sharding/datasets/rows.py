@@ -1,16 +1,25 @@
-"""Helpers for the results of reads: joining, measuring and hashing them."""
+"""Helpers for the results of reads: joining them, and checking them for bad rows."""
 
-import hashlib
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from dali_jax_sharding.datasets.contract import Fields, HostRows, Readable, Samples, outside_load
+from dali_jax_sharding.datasets.contract import (
+    Field,
+    Fields,
+    HostRows,
+    NoSample,
+    Readable,
+    Samples,
+    outside_load,
+)
 from dali_jax_sharding.errors import DataError
 from dali_jax_sharding.placement import buffers
 
 SPOT_CHECKS = 64
+_COLUMN_ROWS = 2**16
 
 
 def spread(size: int, count: int = SPOT_CHECKS) -> np.ndarray:
@@ -20,7 +29,7 @@ def spread(size: int, count: int = SPOT_CHECKS) -> np.ndarray:
 
 
 def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, NoSample) else f"{type(error).__name__}: {error}"
 
 
 def read_or_raise(dataset: Readable, indices: np.ndarray, fields: Fields) -> dict[str, HostRows]:
@@ -31,6 +40,50 @@ def read_or_raise(dataset: Readable, indices: np.ndarray, fields: Fields) -> dic
         name = dataset._sample_name(int(indices[row]))
         raise DataError(f"cannot read {name}: {describe(error)}") from error
     return samples.columns
+
+
+def named_field(fields: Fields, name: str) -> Field:
+    if name not in fields:
+        raise ValueError(f"there is no field {name!r}; the dataset's fields are {list(fields)}")
+    return fields[name]
+
+
+def column(dataset: Readable, name: str) -> HostRows:
+    """Reads one field of every sample, as `Dataset.column` describes."""
+    if dataset._dataset_traits().random_maps:
+        raise ValueError(
+            f"{name!r} has no fixed values, since the dataset has a random_map; take columns, "
+            "groups and stratified splits first, and apply the random_map to the result"
+        )
+    field = named_field(dataset._sample_fields(), name)
+    parts = [
+        read_or_raise(dataset, part, {name: field})[name]
+        for part in in_parts(dataset, _COLUMN_ROWS)
+    ]
+    found = join_rows(parts) if parts else np.empty(0, field.dtype or object)
+    if isinstance(found, np.ndarray):
+        return found
+    if field.dtype is None:
+        return np.array(found, object) if all(isinstance(one, str) for one in found) else found
+    return np.array(found) if len({row.shape for row in found}) == 1 else [r.copy() for r in found]
+
+
+def in_parts(dataset: Readable, most: int) -> Iterator[np.ndarray]:
+    return (np.arange(at, min(at + most, len(dataset))) for at in range(0, len(dataset), most))
+
+
+def reorder(samples: Samples, order: np.ndarray) -> Samples:
+    """Gives the read whose row i is row `order[i]` of this one."""
+    listed = order.tolist()
+    columns: dict[str, HostRows] = {}
+    for name, rows in samples.columns.items():
+        if isinstance(rows, list):
+            columns[name] = [rows[row] for row in listed]
+        else:
+            out = buffers.aligned_empty(rows.shape, rows.dtype)
+            columns[name] = rows.take(order, axis=0, out=out, mode="clip")
+    errors = {new: samples.errors[old] for new, old in enumerate(listed) if old in samples.errors}
+    return Samples(columns, errors)
 
 
 def join(parts: Sequence[Samples], lengths: Sequence[int]) -> Samples:
@@ -56,7 +109,7 @@ def join_rows(parts: Sequence[HostRows]) -> HostRows:
     return [row for part in parts for row in as_list(part)]
 
 
-def as_list(rows: HostRows) -> list[np.ndarray]:
+def as_list(rows: HostRows) -> list[Any]:
     """Lists the rows as arrays. Iterating would turn a row with no axes into a NumPy scalar."""
     return rows if isinstance(rows, list) else [rows[i, ...] for i in range(len(rows))]
 
@@ -64,15 +117,3 @@ def as_list(rows: HostRows) -> list[np.ndarray]:
 def size_in_bytes(columns: Iterable[HostRows]) -> int:
     parts = itertools.chain.from_iterable(c if isinstance(c, list) else [c] for c in columns)
     return sum(getattr(part, "nbytes", 0) for part in parts)
-
-
-def hash_rows(batches: Iterable[Mapping[str, HostRows]]) -> str:
-    """Hashes names, types, shapes and values. States and caches hold this, so it cannot change."""
-    hasher = hashlib.blake2b(digest_size=16)
-    for batch in batches:
-        for name in sorted(batch):
-            rows = batch[name]
-            for part in rows if isinstance(rows, list) else [rows]:
-                hasher.update(f"{name} {part.dtype.name} {part.shape}".encode())
-                hasher.update(part.tobytes())
-    return hasher.hexdigest()

@@ -4,7 +4,12 @@ import os
 import stat
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 Path = str | os.PathLike[str]
+
+FILE_READERS = 16
+"""How many files are read at once by default. They may be on a network."""
 
 
 class FileStatus(NamedTuple):
@@ -49,3 +54,11 @@ class LocalStorage:
 
 
 LOCAL: Storage = LocalStorage()
+
+
+def read_sample_file(path: str) -> np.ndarray:
+    """Reads a file that is one sample's bytes. No decoder takes an empty one."""
+    data = LOCAL.read(path)
+    if not data:
+        raise OSError(f"the file is empty: {path!r}")
+    return np.frombuffer(data, np.uint8)

@@ -3,10 +3,13 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
+
+STALL_SECONDS = 10.0
 
 
 class ReadCancelled(BaseException):
@@ -58,3 +61,26 @@ class Watch:
             return None
         since, name_of, index = min(inside, key=lambda one: one[0])
         return name_of(index) if time.monotonic() - since > seconds else None
+
+    @contextlib.contextmanager
+    def warning_if_stalled(self) -> Iterator[None]:
+        """Warns from another thread of a read that is stuck, for a caller that reads by itself."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(STALL_SECONDS / 4):
+                if sample := self.stalled(STALL_SECONDS):
+                    warnings.warn(
+                        f"reading {sample} has not returned after {STALL_SECONDS:g} seconds; "
+                        "still waiting for it",
+                        stacklevel=1,
+                    )
+                    return
+
+        watcher = threading.Thread(target=watch, name="djs-watch", daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()

@@ -1,25 +1,22 @@
 """`cache`: run a transform once, and keep the results."""
 
-import contextlib
-import fcntl
 import pathlib
-import re
-import secrets
-import shutil
-from collections.abc import Iterator
-from typing import Any
 
-from dali_jax_sharding._util import hashing
-from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.dali.graph import Transform
-from dali_jax_sharding.datasets.formats import cache_files
-from dali_jax_sharding.datasets.sources import Source, readable
+from dali_jax_sharding.datasets.dataset import Dataset
+from dali_jax_sharding.datasets.sources.convert import Source, for_loading
 from dali_jax_sharding.datasets.storage import Path
-from dali_jax_sharding.indexed import scan
+from dali_jax_sharding.indexed import caching
 from dali_jax_sharding.indexed.prepared import PreparedDataset
 
 
-def cache(dataset: Source, transform: Transform | None, directory: Path) -> cache_files.Cache:
+def cache(
+    dataset: Source,
+    transform: Transform | None,
+    directory: Path,
+    *,
+    version: str | int | None = None,
+) -> Dataset:
     """Runs a deterministic transform once, into memory-mapped files, and returns them as a dataset.
 
     The files go into a folder of `directory` that is named after the dataset and the transform,
@@ -27,13 +24,42 @@ def cache(dataset: Source, transform: Transform | None, directory: Path) -> cach
     appears only when it is complete, and several processes may call this at once.
 
     Args:
-        dataset: as for `load`.
+        dataset: as for `load`, but with no `random_map`.
         transform: as for `load`, but with no random operator and no Python function. It runs on
-            the CPU. Its outputs may be ragged.
+            the CPU. Its outputs may be ragged, and it may pass strings on.
         directory: where caches are kept. It is created if need be.
+        version: part of the cache's name. A dataset with a `map` needs one, since code cannot be
+            hashed: change it whenever you change the function.
+
+    Example:
+        >>> import dali_jax_sharding as djs
+        >>> texts = djs.as_dataset({"text": ["ab", "c"]})
+        >>> tokens = texts.map(lambda sample: {"ids": [ord(c) for c in sample["text"]]})
+        >>> djs.cache(tokens, None, "cache/", version=1)[0]["ids"].tolist()
+        [97, 98]
     """
-    records = readable(dataset)
-    prepared = PreparedDataset.of(records, transform, range(len(records)))
+    if isinstance(version, bool) or not isinstance(version, str | int | None):
+        raise TypeError(f"version must be a string or an integer, got {version!r:.80}")
+    source = for_loading(dataset)
+    traits = source._dataset_traits()
+    if traits.random_maps:
+        raise ValueError(
+            "the dataset has a random_map, and a cache would freeze one draw for all epochs; "
+            "cache the dataset below it, and apply the random_map to the result"
+        )
+    if traits.mapped and version is None:
+        raise ValueError(
+            "the dataset has a map, and a cache cannot notice a change to its code; pass "
+            "version=1, and change that whenever you change the function"
+        )
+    prepared = PreparedDataset.of(source, transform, keep_text=True)
+    _refuse_uncacheable(prepared)
+    return caching.find_or_build(
+        prepared, pathlib.Path(directory).absolute(), version, source.classes
+    )
+
+
+def _refuse_uncacheable(prepared: PreparedDataset) -> None:
     graph = prepared.graph
     if graph.generators:
         raise ValueError(
@@ -45,64 +71,10 @@ def cache(dataset: Source, transform: Transform | None, directory: Path) -> cach
             f"the transform has {graph.opaque[0]}, whose randomness or changes a cache could not "
             "notice; use DALI's operators, or do that work in the dataset"
         )
-    classes = getattr(dataset, "classes", None)
-    named = isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes)
-    recipe = [len(records), graph.names, graph.passed, graph.signature]
-    if graph.computed:
-        from dali_jax_sharding.dali import tracing
-
-        recipe.append(tracing.keyword_inputs(prepared.transform, prepared.fields))
-    facts = {
-        "size": len(records),
-        "classes": classes if named else None,
-        "fingerprint": hashing.digest(records._state_fingerprint().contents, recipe),
-    }
-    key = hashing.digest(records._cache_revision(prepared.needed), facts)
-    folder = pathlib.Path(directory).absolute() / f"djs-cache-{key}"
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with _one_builder(folder):
-            if not folder.exists():
-                _build(prepared, folder, facts)
-    return cache_files.Cache(folder)
-
-
-@contextlib.contextmanager
-def _one_builder(folder: pathlib.Path) -> Iterator[None]:
-    """Makes other builders wait, and clears away what killed ones left."""
-    with folder.with_suffix(".lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        except OSError:  # a file system without locks: each builds, and the first to finish wins
-            pass
-        else:
-            for left in folder.parent.iterdir():
-                if re.fullmatch(rf"{folder.name}\.partial-[0-9a-f]{{16}}", left.name):
-                    shutil.rmtree(left, ignore_errors=True)
-        yield
-
-
-def _build(prepared: PreparedDataset, folder: pathlib.Path, facts: dict[str, Any]) -> None:
-    size = len(prepared.dataset)
-    transformer = scan.transformer_for(prepared)
-    layouts: dict[str, str] = {}
-
-    def batches() -> Iterator[dict[str, Any]]:
-        with Progress("Caching", size) as progress:
-            for block in scan.scan(prepared):
-                yield transformer.outputs(block)
-                progress.advance(len(block))
-        layouts.update(transformer.layouts)
-
-    partial = folder.with_suffix(f".partial-{secrets.token_hex(8)}")
-    partial.mkdir()
-    try:
-        cache_files.write(partial, batches(), layouts, facts)
-        partial.rename(folder)
-    except OSError as error:
-        if not folder.exists():
-            error.add_note(f"The cache was not written; is there room in {folder.parent}?")
-            raise
-    finally:
-        transformer.close()
-        shutil.rmtree(partial, ignore_errors=True)
+    for name in graph.passed.values():
+        dtype = prepared.fields[name].dtype
+        if dtype is not None and dtype.kind == "V":
+            raise TypeError(
+                f"field {name!r} is {dtype}, and a cache holds only NumPy's own types; cache it "
+                f"as float32, with as_dataset(..., types={{{name!r}: 'float32'}})"
+            )

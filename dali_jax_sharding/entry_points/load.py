@@ -1,10 +1,13 @@
 """`load`: batches from a dataset that is read by index."""
 
+import warnings
 from collections.abc import Mapping, Sequence
+
+import jax
 
 from dali_jax_sharding._util.compat import Device
 from dali_jax_sharding.dali.graph import Transform
-from dali_jax_sharding.datasets.sources import Source
+from dali_jax_sharding.datasets.sources.convert import Source
 from dali_jax_sharding.indexed.feed import IndexedFeed
 from dali_jax_sharding.indexed.plan import plan_load
 from dali_jax_sharding.iteration.iterator import ShardedIterator
@@ -29,44 +32,83 @@ def load(
     on_error: str = "raise",
     prefetch: int = 2,
     num_threads: int | None = None,
-) -> ShardedIterator:
+    repeat: bool = False,
+    index: str | None = None,
+    keys: str | None = None,
+    readers: int | None = None,
+) -> "LoadIterator":
     """Iterates a dataset, in batches that depend on neither the mesh nor the processes.
 
     Args:
-        dataset: an `ImageFolder`, a `Manifest`, a `cache`, a dict of equally long arrays or
-            memmaps, or any object with `__len__` and a `__getitem__` that returns a dict.
-        transform: maps a dict of DALI nodes, one per field, to a dict of outputs. Its random
-            operators are keyed by seed, epoch and position. With none, the fields are the outputs.
+        dataset: a `Dataset`, or anything that `as_dataset` takes.
+        transform: maps a dict of DALI nodes, one per field, to a dict of outputs. Both may be
+            nested. Its random operators are keyed by seed, epoch and position. With none, the
+            fields that are not strings are the outputs.
         batch_size: the size of the global batch.
         sharding: gives global arrays. One sharding, or a dict with one per output.
-        devices: gives stacks for `jax.pmap`.
+        devices: gives stacks for `jax.pmap`. Each process lists its own devices, and gets its
+            part of the global batch.
         shuffle: whether each epoch is a new permutation of the whole dataset.
-        seed: decides the order and the random operators.
+        seed: decides the order and all random draws.
         drop_last: whether to drop an incomplete last batch instead of padding it.
         mask: the name of the output that is false on padding and on skipped rows. None is
             allowed only where there can be neither.
         collate: `pad_to(...)` or `resize_to(...)` for each ragged output.
         on_error: `"raise"` a `DataError` for a bad sample, or `"skip"` it with a warning.
-        prefetch: how many batches a background thread assembles ahead; 0 means no thread.
+        prefetch: how many batches a background thread assembles ahead; 0 means no such thread.
         num_threads: DALI's threads in this process; by default, the cores it may use.
+        repeat: gives one endless epoch with no padding, for training by steps. Pass k over the
+            dataset has the order that epoch k would have.
+        index: the name of an added output with each row's index in `dataset`.
+        keys: the name of an added output with a JAX random key for each row.
+        readers: how many reads may be in flight at once. Your own `__getitem__` and `map`
+            functions run one at a time unless this is given; then they must be thread-safe.
+
+    Returns:
+        A `ShardedIterator` that also has `seek`.
+
+    Example:
+        >>> import jax, numpy as np, dali_jax_sharding as djs
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
+        >>> rows = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
+        >>> for batch in djs.load({"x": np.arange(6)}, batch_size=4, sharding=rows):
+        ...     print(batch["x"].tolist(), batch["valid"].tolist())
+        [0, 1, 2, 3] [True, True, True, True]
+        [4, 5, 4, 5] [True, True, False, False]
     """
-    layout = whole_job_layout(sharding, devices) or one_device_layout(None, None)
+    layout = whole_job_layout(sharding, devices)
+    if layout is None:
+        layout = one_device_layout(None, None)
+        if jax.process_count() > 1:
+            warnings.warn(
+                f"load() has no sharding, so each of the {jax.process_count()} processes gets all "
+                "the rows; to divide them, pass a sharding over all devices. To keep this, pass "
+                "a sharding over this process's own",
+                stacklevel=2,
+            )
+    finish = Finish(mask, collate or {}, index, keys)
 
     def make_feed() -> IndexedFeed:
         plan = plan_load(
             dataset,
             transform,
             layout,
+            finish,
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,
             drop_last=drop_last,
-            masked=mask is not None,
+            repeat=repeat,
             on_error=on_error,
             prefetch=prefetch,
             num_threads=num_threads,
+            readers=readers,
         )
         return IndexedFeed(plan)
 
-    stream = agreed_stream(make_feed, layout, Finish(mask, collate or {}), prefetch)
-    return ShardedIterator(stream, stream.feed.names)
+    stream = agreed_stream(make_feed, layout, finish, prefetch)
+    return LoadIterator(stream, stream.feed.names)
+
+
+class LoadIterator(ShardedIterator):
+    """What `load` returns."""

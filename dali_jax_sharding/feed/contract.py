@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from dali_jax_sharding._util.nesting import KeyPath
 from dali_jax_sharding.placement.buffers import Rows
 from dali_jax_sharding.placement.geometry import Blocks
 
@@ -40,6 +41,8 @@ class LocalBatch(Generic[M]):
     after: Position[M]
     skipped: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The samples that were masked because they are bad, each with the reason."""
+    layouts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """DALI's names for the axes of the outputs that have them."""
 
 
 class Feed(abc.ABC, Generic[M]):
@@ -54,6 +57,11 @@ class Feed(abc.ABC, Generic[M]):
     start: Position[M]
     endless = False
     """The first epoch is known never to end."""
+
+    @property
+    def paths(self) -> Mapping[str, KeyPath]:
+        """Gives each output's place in a batch, which may be nested."""
+        return {name: (name,) for name in self.names}
 
     @abc.abstractmethod
     def read(self) -> LocalBatch[M]:
@@ -89,6 +97,10 @@ class Feed(abc.ABC, Generic[M]):
     def at_epoch(self, epoch: int) -> "Feed[M] | None":
         """Returns a feed that starts at an epoch, or None if it can only be reached by reading."""
         return None
+
+    def shared_rows(self) -> Mapping[str, str]:
+        """Hashes the rows of the first batch that another process reads too, once it is read."""
+        return {}
 
     def claims(self) -> Any:
         """Says, in JSON, which data this process reads."""

@@ -6,14 +6,25 @@ from typing import Any
 from dali_jax_sharding._util import hashing
 from dali_jax_sharding.feed.contract import State
 
-VERSION = 1
+VERSION = 2
+
+_DEFAULTS: State = {"dataset_recipe": [], "nested": False, "repeat": False}
+"""The keys that version 2 added, with the values that describe a stream of version 1."""
+_CHECKS = ("dataset_check",)
+"""Keys that only make the comparison stronger. They count where both sides have a value."""
 
 _NOTHING = "(not saved)"
 
 
 def seal(fields: State) -> State:
-    """Adds the version and a checksum. DALI itself accepts many damaged checkpoints."""
-    state = {"version": VERSION, **fields}
+    """Adds the version and a checksum. DALI itself accepts many damaged checkpoints.
+
+    A stream that version 1 can describe is saved as that, so that an older release resumes it.
+    Any other is saved as version 2, which that release refuses instead of misreading it.
+    """
+    implied = {**_DEFAULTS, **dict.fromkeys(_CHECKS)}
+    kept = {key: value for key, value in fields.items() if implied.get(key, _NOTHING) != value}
+    state = {"version": 2 if kept.keys() & _DEFAULTS.keys() else 1, **kept}
     return {**state, "checksum": hashing.digest(state)}
 
 
@@ -26,7 +37,10 @@ def unseal(given: Any) -> list[State]:
         _check_intact(state)
     for state in states[1:]:
         for key, value in states[0].items():
-            if key not in ("checkpoints", "checksum") and state.get(key) != value:
+            if (
+                key not in ("checkpoints", "checksum", "dataset_contents_nfc")
+                and state.get(key) != value
+            ):
                 raise ValueError(
                     f"the states disagree on {key} ({value!r} and {state.get(key)!r}); pass "
                     "states that were saved at the same step of one job"
@@ -67,6 +81,10 @@ def require_match(saved: State, current: State, place: Collection[str]) -> None:
         current: what the iterator would save, without its position.
         place: the keys that give the position. They must be there, and are not compared.
     """
+    saved = {**{key: _DEFAULTS[key] for key in _DEFAULTS if key in current}, **saved}
+    for key in _CHECKS:
+        if key in current and None in (saved.get(key), current[key]):
+            saved[key] = current[key]
     keys = ["made_by"] if saved.get("made_by") != current["made_by"] else list(current)
     differences = [
         f"{key}: saved {saved.get(key, _NOTHING)!r}, current {current[key]!r}"

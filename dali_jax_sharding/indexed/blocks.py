@@ -3,15 +3,16 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from dali_jax_sharding.datasets import rows
-from dali_jax_sharding.datasets.contract import HostRows, Samples
+from dali_jax_sharding.datasets.contract import HostRows, NoSample, Samples
 from dali_jax_sharding.errors import DataError
 from dali_jax_sharding.indexed.prepared import PreparedDataset
 from dali_jax_sharding.placement.buffers import Rows
+from dali_jax_sharding.placement.collate import Collate
 
 if TYPE_CHECKING:
     from dali_jax_sharding.dali.transform_pipeline import TransformPipeline
@@ -55,9 +56,18 @@ class Fault:
     """Why one row is bad."""
 
     stage: str
-    """What failed, as a verb: "read" or "transform"."""
+    """What failed, as a verb: "read", "transform" or "collate"."""
     reason: str
     cause: BaseException | None
+
+    @classmethod
+    def of_read(cls, error: Exception) -> Self:
+        return cls("read", rows.describe(error), error)
+
+    @property
+    def absent(self) -> bool:
+        """Says whether the sample is None, which is no mistake."""
+        return isinstance(self.cause, NoSample)
 
     def error(self, sample_name: str) -> DataError:
         error = DataError(f"cannot {self.stage} {sample_name}: {self.reason}")
@@ -76,8 +86,9 @@ class BlockTransformer:
         threads: int,
         gpu: int | None = None,
         seed: int = 0,
+        collate: Mapping[str, Collate] | None = None,
     ) -> None:
-        self._prepared, self._seed = prepared, seed
+        self._prepared, self._seed, self._collate = prepared, seed, collate or {}
         self._pipeline: TransformPipeline | None = None
         self._started: Block | None = None
         self._start_failure: DataError | None = None
@@ -116,8 +127,7 @@ class BlockTransformer:
             self.start(block)
         self._started = None
         if block.samples.errors:
-            _, cause = min(block.samples.errors.items())
-            return Fault("read", rows.describe(cause), cause)
+            return Fault.of_read(block.samples.errors[min(block.samples.errors)])
         try:
             if self._start_failure:
                 raise self._start_failure
@@ -125,10 +135,14 @@ class BlockTransformer:
         except DataError as error:
             return Fault("transform", str(error), error.__cause__)
         graph, columns = self._prepared.graph, block.samples.columns
-        return {
+        outputs = {
             name: computed[name] if name in computed else columns[graph.passed[name]]
             for name in graph.names
         }
+        for name, collate in self._collate.items():
+            if problem := collate.bad_sample(name, outputs[name]):
+                return Fault("collate", problem, None)
+        return outputs
 
     def search(
         self, block: Block, result: Outputs | Fault
@@ -156,14 +170,10 @@ class BlockTransformer:
         result = self.attempt(block)
         if not isinstance(result, Fault):
             return result
-        raise self.first_error(block, result)
-
-    def first_error(self, block: Block, fault: Fault) -> DataError:
-        """Names the first bad sample of a block whose `attempt` gave `fault`."""
-        for row, found in self.search(block, fault):
+        for row, found in self.search(block, result):
             if isinstance(found, Fault):
-                return found.error(self._prepared.dataset._sample_name(int(block.indices[row])))
-        return fault.error("a block of samples that are each good on their own")
+                raise found.error(self._prepared.dataset._sample_name(int(block.indices[row])))
+        raise result.error("a block of samples that are each good on their own")
 
     def close(self) -> None:
         self._started = None

@@ -2,11 +2,14 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from dali_jax_sharding._util.nesting import KeyPath
+from dali_jax_sharding.datasets import digests
 from dali_jax_sharding.datasets.contract import ReadContext
+from dali_jax_sharding.datasets.rows import as_list
 from dali_jax_sharding.datasets.watch import Watch
 from dali_jax_sharding.feed.contract import Feed, LocalBatch, Position, State
 from dali_jax_sharding.indexed import states
@@ -42,9 +45,9 @@ class IndexedFeed(Feed[int]):
         self.names, self.blocks = prepared.graph.names, plan.blocks
         self.endless = plan.batching.order.length is None
         self.start = plan.batching.at(epoch, offset)
-        self._watch = Watch()
+        self._watch = Watch(parallel_user_code=plan.parallel_user_code)
         self._stage = ReadStage(prepared.dataset, prepared.needed, plan.read_threads)
-        self._skipper = Skipper(prepared, self._watch)
+        self._skipper = Skipper(prepared, self._watch, masked=plan.masked, skip=plan.skip)
         self._transformers = [
             BlockTransformer(
                 prepared,
@@ -52,12 +55,18 @@ class IndexedFeed(Feed[int]):
                 threads=plan.dali_threads,
                 gpu=gpu,
                 seed=plan.seed,
+                collate=plan.collate,
             )
             for gpu in plan.gpus
         ]
         self._pending: collections.deque[tuple[Position[int], list[_PendingBlock]]]
         self._pending = collections.deque()
         self._unrequested = self.start
+        self._shared_rows: dict[str, str] = {}
+
+    @property
+    def paths(self) -> Mapping[str, KeyPath]:
+        return self.plan.prepared.graph.paths
 
     def read(self) -> LocalBatch[int]:
         local_rows = self.blocks.rows * len(self.blocks.local)
@@ -71,10 +80,12 @@ class IndexedFeed(Feed[int]):
             upcoming = self._pending[0][1][i] if ahead else None
             if upcoming and not self._stage.threads:
                 upcoming.read.wait()  # this thread reads it now, while DALI is still at work
-            results.append(self._finish(transformer, blocks[i]))
+            results.append(self._skipper.finish(transformer, blocks[i]))
             # A read that is slow or stuck must not hold back the batch before it.
             if upcoming and upcoming.read.succeeded:
                 upcoming.start_on(transformer)
+        if at == self.start and self.plan.shared_rows:
+            self._shared_rows = self._hash_shared_rows(at, blocks, results)
         return self._local_batch(at, blocks, results)
 
     def _request_batch(self) -> None:
@@ -91,17 +102,6 @@ class IndexedFeed(Feed[int]):
         self._pending.append((at, pending))
         self._unrequested = batching.after(at)
 
-    def _finish(
-        self, transformer: BlockTransformer, block: Block
-    ) -> tuple[Outputs, dict[int, Fault]]:
-        """Returns a block's outputs, and the rows that are to be masked."""
-        result = transformer.attempt(block)
-        if not isinstance(result, Fault):
-            return result, {}
-        if not self.plan.skip:
-            raise transformer.first_error(block, result)
-        return self._skipper.mend(transformer, block, result)
-
     def _local_batch(
         self,
         at: Position[int],
@@ -115,11 +115,44 @@ class IndexedFeed(Feed[int]):
             valid = firsts[:, None] + np.arange(self.blocks.rows) < real
             for flags, block, (_, bad) in zip(valid, blocks, results, strict=True):
                 for row, fault in bad.items():
-                    if flags[row]:  # a bad sample that only fills the padding is named elsewhere
+                    # A bad sample that only fills the padding is named at its real row.
+                    if flags[row] and not fault.absent:
                         skipped[dataset._sample_name(int(block.indices[row]))] = fault.reason
-                        flags[row] = False
-        outputs = {name: [block[name] for block, _ in results] for name in self.names}
-        return LocalBatch(outputs, valid, batching.after(at), skipped)
+                    flags[row] = False
+        made = [
+            {**own, **self.plan.extras.of(b)} for b, (own, _) in zip(blocks, results, strict=True)
+        ]
+        outputs = {name: [block[name] for block in made] for name in made[0]}
+        return LocalBatch(
+            outputs, valid, batching.after(at), skipped, self._transformers[0].layouts
+        )
+
+    def _hash_shared_rows(
+        self,
+        at: Position[int],
+        blocks: Sequence[Block],
+        results: Sequence[tuple[Outputs, dict[int, Fault]]],
+    ) -> dict[str, str]:
+        """Hashes what users' code made. DALI's own results may differ a little between machines."""
+        prepared, hashes = self.plan.prepared, {}
+        for block, (outputs, bad) in zip(blocks, results, strict=True):
+            columns = dict(block.samples.columns)
+            if prepared.graph.opaque:
+                columns.update(
+                    {n: x for n, x in outputs.items() if isinstance(x, np.ndarray | list)}
+                )
+            listed = {name: as_list(column) for name, column in columns.items()}
+            for row, index in enumerate(block.indices.tolist()):
+                place = block.position - at.mark + row
+                if any(place in rows for rows in self.plan.shared_rows):
+                    own = (
+                        {} if row in bad else {name: c[row : row + 1] for name, c in listed.items()}
+                    )
+                    hashes[f"row {place}, sample {index}"] = digests.hash_rows([own])[:12]
+        return hashes
+
+    def shared_rows(self) -> Mapping[str, str]:
+        return self._shared_rows
 
     def identity(self) -> State:
         return states.between_processes(self.plan, self.start)

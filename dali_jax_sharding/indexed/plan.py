@@ -1,15 +1,22 @@
 """Checks the arguments of `load`, and settles all that does not change as it runs."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from dali_jax_sharding._util import arguments
 from dali_jax_sharding.dali.graph import Transform
 from dali_jax_sharding.datasets.contract import Fingerprint
-from dali_jax_sharding.datasets.sources import Source, readable
+from dali_jax_sharding.datasets.sources.convert import Source, for_loading
 from dali_jax_sharding.indexed.batching import Batching
+from dali_jax_sharding.indexed.extras import Extras
 from dali_jax_sharding.indexed.prepared import PreparedDataset
+from dali_jax_sharding.order.contract import Order
 from dali_jax_sharding.order.permutation import Permutation, Sequential
+from dali_jax_sharding.order.repeated import Repeated
+from dali_jax_sharding.placement.assembly import Finish
+from dali_jax_sharding.placement.collate import Collate
 from dali_jax_sharding.placement.geometry import Blocks
 from dali_jax_sharding.placement.layout import Layout
 
@@ -23,6 +30,8 @@ class LoadPlan:
     batching: Batching
     seed: int
     blocks: Blocks
+    shared_rows: Sequence[range]
+    """The rows of a batch that this process reads and another reads too."""
     gpus: Sequence[int | None]
     """The CUDA ordinal for each local block's pipeline."""
     dali_threads: int
@@ -30,28 +39,36 @@ class LoadPlan:
     read_threads: int
     """The size of the read stage's pool. With 0 the feed reads on its own thread."""
     read_ahead: bool
+    parallel_user_code: bool
     masked: bool
     skip: bool
+    collate: Mapping[str, Collate]
+    extras: Extras
 
 
 def plan_load(
     source: Source,
     transform: Transform | None,
     layout: Layout,
+    finish: Finish,
     *,
     batch_size: int,
     shuffle: bool,
     seed: int,
     drop_last: bool,
-    masked: bool,
+    repeat: bool,
     on_error: str,
     prefetch: int,
     num_threads: int | None,
+    readers: int | None,
 ) -> LoadPlan:
     batch_size = arguments.integer("batch_size", batch_size, least=1)
     seed = arguments.integer("seed", seed, least=0)
     threads = arguments.usable_cores() if num_threads is None else num_threads
     threads = arguments.integer("num_threads", threads, least=1)
+    if readers is not None:
+        readers = arguments.integer("readers", readers, least=1)
+    masked = finish.mask is not None
     if on_error not in ("raise", "skip"):
         raise ValueError(f"on_error must be 'raise' or 'skip', got {on_error!r}")
     if not masked and on_error == "skip":
@@ -59,9 +76,11 @@ def plan_load(
     blocks = _choose_blocks(layout, batch_size, threads if transform else None)
     gpus = layout.gpus(blocks.count)
 
-    dataset = readable(source)
+    dataset = for_loading(source)
     size = len(dataset)
-    order = Permutation(size, seed) if shuffle else Sequential(size)
+    order: Order = Permutation(size, seed) if shuffle else Sequential(size)
+    if repeat:
+        order, drop_last = Repeated(order, size), False
     batching = Batching(order, size, batch_size, bool(drop_last))
     if drop_last and size < batch_size:
         raise ValueError(
@@ -70,27 +89,38 @@ def plan_load(
         )
     if not masked:
         batching.refuse_padding(0)
-    own_rows = blocks.rows * len(blocks.local)
-    prepared = PreparedDataset.of(
-        dataset, transform, _own_samples(batching, blocks), gpus[0], own_rows
-    )
+    wide_index = size > 2**31
+    if finish.index and wide_index and not finish.x64:
+        raise ValueError(
+            f"the indices of {size:,} samples do not fit in int32; set jax_enable_x64, or leave "
+            "index out"
+        )
+    prepared = PreparedDataset.of(dataset, transform, gpu=gpus[0])
 
-    read_threads = dataset._dataset_traits().readers
+    usual_readers = dataset._dataset_traits().readers
+    read_threads = readers or usual_readers
     # One reading thread gains nothing over the prefetch thread, unless DALI works meanwhile.
     if read_threads == 1 and not (prepared.graph.computed and prefetch):
         read_threads = 0
+    # Without a pool, a read that waits would hold back the batch before it.
+    read_ahead = bool(read_threads or (prepared.graph.computed and not usual_readers))
+    band = batch_size // layout.bands
     return LoadPlan(
         prepared=prepared,
         fingerprint=dataset._state_fingerprint(),
         batching=batching,
         seed=seed,
         blocks=blocks,
+        shared_rows=[range(b * band, (b + 1) * band) for b in layout.shared_bands()],
         gpus=gpus,
         dali_threads=max(1, threads // len(gpus)),
         read_threads=read_threads,
-        read_ahead=bool(read_threads or prepared.graph.computed),
+        read_ahead=read_ahead,
+        parallel_user_code=(readers or 1) > 1,
         masked=masked,
         skip=on_error == "skip",
+        collate=finish.collate,
+        extras=Extras(finish.index, finish.keys, seed, np.int64 if wide_index else np.int32),
     )
 
 
@@ -105,11 +135,3 @@ def _choose_blocks(layout: Layout, batch_size: int, dali_threads: int | None) ->
     # A pipeline runs its operators one after another, so on the host the fastest is as many
     # pipelines as threads, and no more.
     return layout.blocks(batch_size, layout.merged_blocks(dali_threads or 1))
-
-
-def _own_samples(batching: Batching, blocks: Blocks) -> Iterator[int]:
-    """Yields the samples that this process reads in the first epoch."""
-    for offset in range(0, batching.dataset_size, batching.batch_size):
-        for block in blocks.local:
-            at = batching.at(0, offset)
-            yield from batching.indices(at, block * blocks.rows, blocks.rows).tolist()

@@ -1,13 +1,13 @@
 """A dataset and its transform, checked against each other."""
 
 import dataclasses
-from collections.abc import Iterable
+import warnings
 from typing import Self
 
-from dali_jax_sharding.dali.graph import Graph, Transform
-from dali_jax_sharding.datasets.contract import Fields, Readable
+import jax
 
-_PROBES = 16
+from dali_jax_sharding.dali.graph import Graph, Transform
+from dali_jax_sharding.datasets.contract import Field, Fields, Readable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,18 +27,19 @@ class PreparedDataset:
         cls,
         dataset: Readable,
         transform: Transform | None,
-        candidates: Iterable[int],
+        *,
         gpu: int | None = None,
-        rows: int = _PROBES,
+        keep_text: bool = False,
     ) -> Self:
-        """Traces the transform. Up to `rows` of `candidates` may be read to find the fields."""
+        """Traces the transform. `keep_text` lets strings be outputs, which a batch cannot hold."""
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function or None, got {transform!r:.80}")
-        fields = dataset._sample_fields(candidates, min(rows, _PROBES))
+        fields = dataset._sample_fields()
         if not fields:
             raise ValueError("the dataset's samples have no fields")
         if transform is None:
-            graph = Graph(tuple(fields), {name: name for name in fields}, {})
+            kept = fields if keep_text else _without_text(fields)
+            graph = Graph({name: f.path for name, f in kept.items()}, {n: n for n in kept}, {})
         else:
             from dali_jax_sharding.dali import tracing
 
@@ -47,9 +48,50 @@ class PreparedDataset:
         needed = {name: dataclasses.replace(fields[name], transient=True) for name in graph.fed}
         needed.update({name: fields[name] for name in graph.passed.values()})
         for name, field in needed.items():
-            if field.dtype is None:
+            if field.dtype is None and not (keep_text and field.text and name not in graph.fed):
                 raise TypeError(
                     f"field {name!r} is not numeric, so it cannot be an output or an operator's "
-                    "input; pass a transform that leaves it out, or convert it in the dataset"
+                    "input; pass a transform that leaves it out, or convert it with "
+                    "as_dataset(...).map"
                 )
+        _warn_of_widened(needed)
         return cls(dataset, fields, needed, transform or dict, graph)
+
+    @property
+    def nested(self) -> bool:
+        """Says whether a field that is read, or an output, is inside a dict or a list."""
+        paths = [*self.graph.paths.values(), *(field.path for field in self.needed.values())]
+        return any(len(path) > 1 for path in paths)
+
+
+def _without_text(fields: Fields) -> Fields:
+    texts = [name for name, field in fields.items() if field.text]
+    if len(texts) == len(fields):
+        raise TypeError(
+            f"the dataset's fields {texts} are text, which is not numeric and cannot be in a "
+            "batch; turn it into numbers with as_dataset(...).map"
+        )
+    if texts:
+        warnings.warn(
+            f"a batch cannot hold strings, so the fields {texts} are left out; pass index='index' "
+            "to find each row's sample, or a transform that picks the fields",
+            stacklevel=2,
+        )
+    return {name: field for name, field in fields.items() if not field.text}
+
+
+def _warn_of_widened(needed: Fields) -> None:
+    def in_batch(field: Field) -> list[str]:
+        return [str(jax.dtypes.canonicalize_dtype(one)) for one in (field.declared, field.dtype)]
+
+    changes = {name: in_batch(f) for name, f in needed.items() if f.declared is not None}
+    listed = [
+        f"{n!r} is declared {old} and arrives as {new}"
+        for n, (old, new) in changes.items()
+        if old != new
+    ]
+    if listed:
+        warnings.warn(
+            f"{', '.join(listed)}; for the declared types, pass as_dataset(dataset) instead",
+            stacklevel=2,
+        )

@@ -1,4 +1,4 @@
-"""`on_error="skip"`: fills the rows of bad samples with a good one, so that they can be masked."""
+"""Decides what becomes of a bad row: an error, or a good sample in its place under a mask."""
 
 import numpy as np
 
@@ -13,21 +13,47 @@ _STAND_IN_TRIES = 1000
 
 
 class Skipper:
-    """Mends the blocks of one feed. Every good row stays exactly as it would have been."""
+    """Mends the blocks of one feed. Every good row stays exactly as it would have been.
 
-    def __init__(self, prepared: PreparedDataset, watch: Watch) -> None:
-        self._prepared, self._watch = prepared, watch
+    A sample of None is masked wherever there is a mask. Any other bad sample needs `skip`.
+    """
+
+    def __init__(
+        self, prepared: PreparedDataset, watch: Watch, *, masked: bool, skip: bool
+    ) -> None:
+        self._prepared, self._watch, self._masked, self._skip = prepared, watch, masked, skip
         self._stand_in: Block | None = None
 
-    def mend(
-        self, transformer: BlockTransformer, block: Block, fault: Fault
+    def finish(
+        self, transformer: BlockTransformer, block: Block
     ) -> tuple[Outputs, dict[int, Fault]]:
-        """Returns the outputs of a block whose `attempt` gave `fault`, and its bad rows."""
-        found = transformer.search(block, fault)
-        bad = {row: result for row, result in found if isinstance(result, Fault)}
-        if self._stand_in is None:
+        """Returns a block's outputs and the rows to mask, or raises for its first bad sample."""
+        bad: dict[int, Fault] = {}
+        for row, error in sorted(block.samples.errors.items()):
+            bad[row] = self._tolerated(block, row, Fault.of_read(error))
+        mended = self._filled(transformer, block, bad) if bad else block
+        result = transformer.attempt(mended)
+        if not isinstance(result, Fault):
+            return result, bad
+        for row, found in transformer.search(mended, result):
+            if isinstance(found, Fault) and row not in bad:
+                bad[row] = self._tolerated(block, row, found)
+        return transformer.outputs(self._filled(transformer, block, bad)), bad
+
+    def _tolerated(self, block: Block, row: int, fault: Fault) -> Fault:
+        if self._skip or (self._masked and fault.absent):
+            return fault
+        raise fault.error(self._prepared.dataset._sample_name(int(block.indices[row])))
+
+    def _filled(self, transformer: BlockTransformer, block: Block, bad: dict[int, Fault]) -> Block:
+        if not bad:
+            return block
+        # A block with no good row may mean that the whole dataset has gone, as when a disk is
+        # unmounted. Searching again finds that out, where the old stand-in would hide it.
+        all_failed = len(bad) == len(block) and not all(fault.absent for fault in bad.values())
+        if self._stand_in is None or all_failed:
             self._stand_in = self._find_stand_in(transformer)
-        return transformer.outputs(block.with_rows(dict.fromkeys(bad, self._stand_in))), bad
+        return block.with_rows(dict.fromkeys(bad, self._stand_in))
 
     def _find_stand_in(self, transformer: BlockTransformer) -> Block:
         """Finds a good sample. It is the same one whatever the seed and the blocks are."""

@@ -1,5 +1,9 @@
 """What a state of `load` holds, and when it fits."""
 
+import contextlib
+import math
+
+from dali_jax_sharding._util import arguments
 from dali_jax_sharding.feed import state
 from dali_jax_sharding.feed.contract import Position, State
 from dali_jax_sharding.indexed.plan import LoadPlan
@@ -14,10 +18,14 @@ def _stream_identity(plan: LoadPlan) -> State:
         "made_by": "load",
         "dataset_size": plan.batching.dataset_size,
         "dataset_contents": plan.fingerprint.contents,
+        "dataset_check": plan.fingerprint.check,
+        "dataset_recipe": list(plan.fingerprint.recipe),
+        "repeat": False,
         **plan.batching.order.identity(),
         "seed": plan.seed,
         "outputs": sorted(graph.names),
         "operators": list(graph.operators),
+        "nested": plan.prepared.nested,
     }
 
 
@@ -25,6 +33,7 @@ def between_processes(plan: LoadPlan, start: Position[int]) -> State:
     """Lists what the processes of one job must agree on, which is more than a state must."""
     return {
         **_stream_identity(plan),
+        "dataset_contents": plan.fingerprint.portable,
         "batch_size": plan.batching.batch_size,
         "drop_last": plan.batching.drop_last,
         "on_error": "skip" if plan.skip else "raise",
@@ -34,13 +43,40 @@ def between_processes(plan: LoadPlan, start: Position[int]) -> State:
 
 
 def save(plan: LoadPlan, position: Position[int]) -> State:
-    place = {"epoch": position.epoch, "samples_delivered": position.mark}
-    return state.seal({**_stream_identity(plan), **place})
+    saved = {**_stream_identity(plan), "epoch": position.epoch, "samples_delivered": position.mark}
+    if plan.fingerprint.portable != plan.fingerprint.contents:
+        saved["dataset_contents_nfc"] = plan.fingerprint.portable
+    return state.seal(saved)
 
 
 def saved_place(plan: LoadPlan, saved: State) -> tuple[int, int]:
     """Returns the epoch and the offset of a state, if it fits."""
-    state.require_match(saved, _stream_identity(plan), _PLACE)
+    saved, current = dict(saved), _stream_identity(plan)
+    # A copy to another system may change the Unicode form of file names, and nothing else.
+    spellings = [saved.pop("dataset_contents_nfc", None), saved.get("dataset_contents")]
+    if any(
+        one and one in (plan.fingerprint.contents, *plan.fingerprint.aliases) for one in spellings
+    ):
+        saved["dataset_contents"] = current["dataset_contents"]
+    try:
+        state.require_match(saved, current, _PLACE)
+    except ValueError as error:
+        raise ValueError(f"{error}{_seek_hint(plan, saved, current)}") from None
+    epoch, offset = (arguments.integer(f"the state's {key}", saved[key], least=0) for key in _PLACE)
     if not plan.masked:
-        plan.batching.refuse_padding(saved["samples_delivered"])
-    return saved["epoch"], saved["samples_delivered"]
+        plan.batching.refuse_padding(offset)
+    return epoch, offset
+
+
+def _seek_hint(plan: LoadPlan, saved: State, current: State) -> str:
+    """Gives the way forward for a state whose only fault is that the data has changed."""
+    with contextlib.suppress(ValueError, TypeError):
+        data = {key: current[key] for key in ("dataset_size", "dataset_contents", "dataset_check")}
+        state.require_match({**saved, **data}, current, _PLACE)
+        offset = min(saved["samples_delivered"], plan.batching.order.length or math.inf)
+        return (
+            ". If you changed the data on purpose, as by repairing or deleting a file, go on with "
+            f"seek({offset // plan.batching.batch_size}, epoch={saved['epoch']}); after a change "
+            "of length, that one epoch may repeat or miss samples"
+        )
+    return ""

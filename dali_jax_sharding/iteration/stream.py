@@ -32,13 +32,13 @@ class Stream:
 
     def __init__(self, feed: Feed[Any], layout: Layout, finish: Finish, prefetch: int) -> None:
         self.feed, self.layout, self.finish, self.prefetch = feed, layout, finish, prefetch
-        self.assembler = assembler = Assembler(layout, feed.blocks, feed.names, finish)
+        self.assembler = assembler = Assembler(layout, feed.blocks, feed.paths, finish)
 
         def produce() -> Delivery:
             with TraceAnnotation("djs.fetch"):
                 step = feed.read()
             with TraceAnnotation("djs.assemble"):
-                batch = assembler.assemble(step.outputs, step.valid)
+                batch = assembler.assemble(step.outputs, step.valid, step.layouts)
             rows = len(step.outputs[feed.names[0]][0])
             return Delivery(batch, rows, step.valid, dict(step.skipped), step.after)
 

@@ -10,33 +10,43 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dali_jax_sharding._util import compat
+from dali_jax_sharding._util import compat, nesting
+from dali_jax_sharding._util.nesting import KeyPath
 from dali_jax_sharding.errors import DataError, MisfitError
 from dali_jax_sharding.placement import buffers, report
 from dali_jax_sharding.placement.buffers import DeviceRows, Rows
-from dali_jax_sharding.placement.collate import Collate, PadTo
+from dali_jax_sharding.placement.collate import Collate
 from dali_jax_sharding.placement.geometry import Blocks, Route, Shape, Shard, corner, plan_route
 from dali_jax_sharding.placement.layout import Layout
+from dali_jax_sharding.placement.padding import PadTo
 
-Batch = dict[str, jax.Array]
+Batch = dict[str, Any]
+"""A `jax.Array` for each output, in nested dicts and lists if the outputs are nested."""
 
 _MOST_ROUTES = 1024  # shapes may change at every step, and memory must not grow
 
 
 @dataclasses.dataclass(frozen=True)
 class Finish:
-    """What is added to a feed's outputs: the `mask` and `collate` arguments."""
+    """The arguments that change a feed's outputs or add to them."""
 
     mask: str | None
     collate: Mapping[str, Collate]
+    index: str | None = None
+    keys: str | None = None
+    """With `index`, the names of two outputs that the feed of `load` makes beside its own."""
     x64: bool = dataclasses.field(default_factory=compat.x64_enabled)
     """Read on the user's thread, because `enable_x64` does not reach the prefetch thread."""
     shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
     """Across processes, each output's first sample shape, which outlives any one stream."""
 
     def __post_init__(self) -> None:
-        if self.mask is not None and not (isinstance(self.mask, str) and self.mask):
-            raise TypeError(f"mask must be an output's name, such as 'valid'; got {self.mask!r}")
+        for argument, usual in (("mask", "valid"), ("index", "index"), ("keys", "key")):
+            name = getattr(self, argument)
+            if name is not None and not (isinstance(name, str) and name):
+                raise TypeError(
+                    f"{argument} must be an output's name, such as {usual!r}; got {name!r}"
+                )
         if not isinstance(self.collate, Mapping) or not all(
             isinstance(one, Collate) for one in self.collate.values()
         ):
@@ -45,9 +55,10 @@ class Finish:
                 f"got {self.collate!r}"
             )
 
-    def added_outputs(self, names: Sequence[str], layout: Layout) -> dict[str, str]:
+    def added_outputs(self, paths: Mapping[str, KeyPath], layout: Layout) -> dict[str, str]:
         """Checks against the feed's outputs, and maps each added one to the one it follows."""
-        added = [] if self.mask is None else [(self.mask, names[0])]
+        names = list(paths)
+        added = [(name, names[0]) for name in (self.mask, self.index, self.keys) if name]
         for name, collate in self.collate.items():
             if name not in names:
                 raise ValueError(f"collate names {name!r}, but the outputs are {list(names)}")
@@ -59,12 +70,12 @@ class Finish:
                     )
                 if collate.lengths_as:
                     added.append((collate.lengths_as, name))
-        taken = list(names)
+        taken = [*names, *(path[0] for path in paths.values())]
         for name, _ in added:
             if name in taken:
                 raise ValueError(
-                    f"there is already an output named {name!r}; give mask or lengths_as "
-                    "another name"
+                    f"there is already an output named {name!r}; give mask, index, keys or "
+                    "lengths_as another name"
                 )
             taken.append(name)
         layout.check_outputs(names, [name for name, _ in added])
@@ -74,10 +85,13 @@ class Finish:
 class Assembler:
     """Places blocks on devices. The geometry is computed once for each output and shape."""
 
-    def __init__(self, layout: Layout, blocks: Blocks, names: Sequence[str], finish: Finish):
+    def __init__(
+        self, layout: Layout, blocks: Blocks, paths: Mapping[str, KeyPath], finish: Finish
+    ):
         self._layout, self._blocks, self._finish = layout, blocks, finish
-        self._first = names[0]
-        self._follows = finish.added_outputs(names, layout)
+        self._first = next(iter(paths))
+        self._nested = {name: path for name, path in paths.items() if len(path) > 1}
+        self._follows = finish.added_outputs(paths, layout)
         self._routes: dict[tuple[str, int, Shape], Route] = {}
         self._dtypes: dict[str, tuple[np.dtype, np.dtype]] = {}
         self.hand_offs: dict[str, list[report.HandOff]] = {}
@@ -93,17 +107,35 @@ class Assembler:
         ):
             yield
 
-    def assemble(self, outputs: Mapping[str, Sequence[Rows]], valid: np.ndarray | None) -> Batch:
+    def assemble(
+        self,
+        outputs: Mapping[str, Sequence[Rows]],
+        valid: np.ndarray | None,
+        layouts: Mapping[str, str],
+    ) -> Batch:
         """Builds a batch from each output's local blocks. Call it inside `context`."""
-        batch = {}
+        batch, finish = {}, self._finish
         for name, blocks in outputs.items():
-            collate = self._finish.collate.get(name)
-            for key, rows in (collate(name, blocks) if collate else {name: blocks}).items():
+            collate = finish.collate.get(name)
+            dense = collate(name, blocks, layouts.get(name, "")) if collate else {name: blocks}
+            if isinstance(collate, PadTo) and name not in self.hand_offs:
+                self._check_every_length(name, collate, dense[name][0])
+            for key, rows in dense.items():
                 batch[key] = self._place(key, rows)
-        if self._finish.mask:
-            rows_per_block = len(outputs[self._first][0])
-            batch[self._finish.mask] = self.mask(valid, rows_per_block)
-        return batch
+        if finish.keys:
+            batch[finish.keys] = jax.random.wrap_key_data(batch[finish.keys], impl="threefry2x32")
+        if finish.mask:
+            batch[finish.mask] = self.mask(valid, len(outputs[self._first][0]))
+        if not self._nested:
+            return batch
+        return nesting.nest((self._nested.get(name, (name,)), x) for name, x in batch.items())
+
+    def _check_every_length(self, name: str, pad: PadTo, padded: Rows) -> None:
+        """Raises at the first batch for a length that would fail only when a batch needs it."""
+        sample = list(buffers.sample_shapes(padded)[0])
+        for length in pad.lengths:
+            sample[pad.axis] = length
+            self._route(name, len(padded), tuple(sample))
 
     def mask(self, valid: np.ndarray | None, rows: int) -> jax.Array:
         """Places `(local blocks, rows)` flags, None for all true, like the first output's rows."""
@@ -158,7 +190,9 @@ class Assembler:
         route = self._routes.get((name, rows, sample))
         if route is None:
             like = self._follows.get(name, self._first)
-            sharding = self._layout.sharding_of(name, 1 + len(sample), like)
+            # A key is one value, so the axis of its two words is never sharded.
+            rank = 1 if name == self._finish.keys else 1 + len(sample)
+            sharding = self._layout.sharding_of(name, rank, like)
             blocks = dataclasses.replace(self._blocks, rows=rows)
             try:
                 route = plan_route(sharding, blocks, sample, self._layout.stack)

@@ -86,12 +86,27 @@ def corner(index: tuple[slice, ...]) -> tuple[int, ...]:
     return tuple([part.start or 0 for part in index])
 
 
-def plan_route(sharding: Sharding, blocks: Blocks, sample: Shape, stack: int | None) -> Route:
-    """Intersects the blocks with the shards. A stack has the leading axes `(stack, B / stack)`."""
-    leading = (blocks.batch_size,) if stack is None else (stack, blocks.batch_size // stack)
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """A pmap stack of `length` slices. It holds part `part` of `parts` equal parts of the batch."""
+
+    length: int
+    part: int = 0
+    parts: int = 1
+
+
+def plan_route(sharding: Sharding, blocks: Blocks, sample: Shape, stack: Stack | None) -> Route:
+    """Intersects the blocks with the shards. A stack has the leading axes `(slices, rows)`."""
+    rows_per_entry, first_row = 1, 0
+    leading: Shape = (blocks.batch_size,)
+    if stack is not None:
+        rows_per_entry = blocks.batch_size // (stack.length * stack.parts)
+        leading, first_row = (
+            (stack.length, rows_per_entry),
+            stack.part * stack.length * rows_per_entry,
+        )
     shape = (*leading, *sample)
     shard_shape = tuple(sharding.shard_shape(shape))
-    rows_per_entry = blocks.batch_size // leading[0]
     position = {block: i for i, block in enumerate(blocks.local)}
 
     holders: dict[tuple[int, ...], list[Device]] = {}
@@ -104,7 +119,9 @@ def plan_route(sharding: Sharding, blocks: Blocks, sample: Shape, stack: int | N
     shards = {}
     for key, index in indices.items():
         entries = range(leading[0])[index[0]]
-        rows = range(entries.start * rows_per_entry, entries.stop * rows_per_entry)
+        rows = range(
+            first_row + entries.start * rows_per_entry, first_row + entries.stop * rows_per_entry
+        )
         cuts = []
         for block in range(rows.start // blocks.rows, -(-rows.stop // blocks.rows)):
             first = block * blocks.rows

@@ -9,7 +9,7 @@ from jax.sharding import Sharding
 
 from dali_jax_sharding._util import compat, stacks
 from dali_jax_sharding._util.compat import Device
-from dali_jax_sharding.placement.geometry import Blocks, bands_of
+from dali_jax_sharding.placement.geometry import Bands, Blocks, Stack, bands_of
 
 Shardings = Sharding | Mapping[str, Sharding]
 
@@ -18,12 +18,12 @@ class Layout:
     """One sharding, or one per output, and the questions that do not depend on the data.
 
     Attributes:
-        stack: the length of the leading device axis of a pmap stack, else None.
+        stack: the shape of a pmap stack, or None for a global array.
         plain: no placement was asked for, so a batch may be short.
         bands: the fewest equal blocks for which every device's rows are whole blocks.
     """
 
-    def __init__(self, sharding: Shardings, *, stack: int | None = None, plain: bool = False):
+    def __init__(self, sharding: Shardings, *, stack: Stack | None = None, plain: bool = False):
         self.sharding = dict(sharding) if isinstance(sharding, Mapping) else sharding
         self.stack, self.plain = stack, plain
         each = list(sharding.values()) if isinstance(sharding, Mapping) else [sharding]
@@ -35,8 +35,20 @@ class Layout:
         if not all(one.addressable_devices for one in each):
             raise ValueError("the sharding has no device of this process; create no iterator here")
         self._cuts = [bands_of(one) for one in each]
-        self.bands = math.lcm(*(cut.count for cut in self._cuts))
         self.processes = tuple(sorted({d.process_index for cut in self._cuts for d in cut.held}))
+        if stack is not None and stack.parts > 1:
+            # The stack's sharding knows only this process's devices, which hold a part of the rows.
+            (own,) = self._cuts
+            held = {device: stack.part * own.count + band for device, band in own.held.items()}
+            self._cuts = [Bands(own.count * stack.parts, held)]
+            self.processes = tuple(range(stack.parts))
+        self.bands = math.lcm(*(cut.count for cut in self._cuts))
+
+    def shared_bands(self) -> list[int]:
+        """Lists the bands that this process holds and another holds too, as on a model axis."""
+        own = self.holders(self.bands)
+        others = (p for p in self.processes if p != jax.process_index())
+        return sorted({band for p in others for band in self.holders(self.bands, p) if band in own})
 
     def sharding_of(self, name: str, rank: int, like: str) -> Sharding:
         """Returns an output's sharding. One that the dict leaves out follows output `like`."""
@@ -69,7 +81,7 @@ class Layout:
 
     def blocks(self, batch_size: int, count: int) -> Blocks:
         """Cuts a global batch into `count` blocks."""
-        parts = self.stack or self.bands
+        parts = self.stack.length * self.stack.parts if self.stack else self.bands
         unit = math.lcm(count, parts)
         if batch_size % unit:
             below = batch_size // unit * unit
@@ -146,18 +158,16 @@ def requested_layout(sharding: Shardings | None, devices: Sequence[Device] | Non
         )
     if devices is not None:
         stacked = stacks.stack_sharding(devices)
-        return Layout(stacked, stack=len(stacked.device_set))
+        return Layout(stacked, stack=Stack(len(stacked.device_set)))
     return None if sharding is None else Layout(sharding)
 
 
 def whole_job_layout(sharding: Shardings | None, devices: Sequence[Device] | None) -> Layout | None:
     """Returns the layout that the user named, for an entry point that divides the data itself."""
     layout = requested_layout(sharding, devices)
-    if devices is not None and jax.process_count() > 1:
-        raise ValueError(
-            "with devices, every process would read the same samples; use a sharding over all "
-            "processes, or build this process's pipelines for ShardedIterator yourself"
-        )
+    if layout and layout.stack:  # each process takes its part of the batch, in index order
+        stack = Stack(layout.stack.length, jax.process_index(), jax.process_count())
+        return Layout(layout.sharding, stack=stack)
     return layout
 
 
@@ -180,7 +190,7 @@ def default_layout(gpus: Sequence[int | None], pmap_compatible: bool | None) -> 
             f"a stack needs its pipelines on different GPUs or all on one, got {list(gpus)}; "
             "pass sharding or devices"
         )
-    return Layout(stacks.stack_sharding(devices), stack=count)
+    return Layout(stacks.stack_sharding(devices), stack=Stack(count))
 
 
 def _gpu_device(ordinal: int) -> Device:

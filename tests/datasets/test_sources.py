@@ -102,9 +102,9 @@ def test_a_subclass_may_override_getitem(folder):
     assert_gives(Numbered(folder), np.arange(37, dtype=np.int32) * 3 // 37)
 
 
-def test_a_value_is_never_cut_to_the_first_samples_type():
-    with pytest.raises(djs.DataError, match="sample 1.*'x' is int64 in other samples, but 2.5"):
-        list(djs.load([{"x": 1}, {"x": 2.5}], batch_size=1))
+def test_a_value_is_never_cut_to_the_type_of_other_samples():
+    with pytest.raises(djs.DataError, match="sample 20.*'x' is int64 in other samples, but 2.5"):
+        list(djs.load([{"x": 2.5 if i == 20 else 1} for i in range(1000)], batch_size=8))
     assert next(djs.load([{"x": 1}, {"x": 2.5}], batch_size=2))["x"].tolist() == [1, 2.5]
     assert next(djs.load({"x": [1, 2.5] + [1] * 999}, batch_size=2))["x"].tolist() == [1, 2.5]
 

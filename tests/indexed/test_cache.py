@@ -151,7 +151,7 @@ def test_what_cannot_be_cached(operation, message, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda header: {**header, "version": 2}, "version 2.*upgrade"),
+        (lambda header: {**header, "version": 3}, "version 3.*upgrade"),
         (lambda header: {**header, "size": 5}, "damaged.*delete"),
         (lambda header: {**header, "fields": [{**header["fields"][0], "dtype": "O"}]}, "damaged"),
         (lambda header: {**header, "fields": [{**header["fields"][0], "elements": 9}]}, "damaged"),

@@ -130,7 +130,7 @@ def test_a_billion_samples_start_and_resume_in_constant_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(set(seen)) == 11 and iterator.epoch == 10**6 + 1
-    assert peak < 5e6 and dataset.reads <= 4 * 8
+    assert peak < 5e6 and dataset.reads <= 64 + 3 * 8  # the types, and three batches
 
 
 @pytest.mark.parametrize("change", ["add", "rename", "rewrite", "relabel"])

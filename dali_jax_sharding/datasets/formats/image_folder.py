@@ -35,6 +35,8 @@ class ImageFolder(LabelledFiles):
         classes: the class names; by default the folders' names, sorted.
     """
 
+    classes: list[str]
+
     def __init__(self, root: Path, *, classes: Iterable[str] | None = None) -> None:
         root = os.path.abspath(root)
         if not os.path.isdir(root):

@@ -2,7 +2,6 @@
 
 import array
 import hashlib
-import operator
 import os
 import unicodedata
 from collections.abc import Iterable
@@ -10,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from dali_jax_sharding.datasets.columns import whole_samples
 from dali_jax_sharding.datasets.contract import (
+    WHOLE,
     Field,
     Fields,
     Fingerprint,
-    Readable,
     ReadContext,
     Samples,
     Traits,
 )
-from dali_jax_sharding.datasets.storage import LOCAL, FileStatus
+from dali_jax_sharding.datasets.dataset import Dataset
+from dali_jax_sharding.datasets.storage import FILE_READERS, FileStatus, read_sample_file
 from dali_jax_sharding.placement import buffers
 
 
@@ -38,7 +39,7 @@ class Listing:
         self.times.append(status.modified_ns if status else 0)
 
 
-class LabelledFiles(Readable):
+class LabelledFiles(Dataset):
     """A dataset with the fields `"data"`, a file's bytes, and `"label"`, an int32 scalar."""
 
     def __init__(self, root: str, listing: Listing, labels: Any) -> None:
@@ -54,27 +55,29 @@ class LabelledFiles(Readable):
     def __len__(self) -> int:
         return len(self._names)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return {"data": self._bytes(operator.index(index)), "label": self._labels[index]}
+    def _stored_length(self) -> int:
+        return len(self._names)
 
     def _sample_name(self, index: int) -> str:
         return os.path.join(self._root, self._names[index])
 
-    def _bytes(self, index: int) -> np.ndarray:
-        data = LOCAL.read(self._sample_name(index))
-        if not data:
-            raise OSError(f"the file is empty: {self._sample_name(index)!r}")
-        return np.frombuffer(data, np.uint8)
-
-    def _sample_fields(self, candidates: Iterable[int] = (), enough: int = 0) -> Fields:
-        return {"data": Field(np.dtype(np.uint8)), "label": Field(np.dtype(np.int32))}
+    def _sample_fields(self) -> Fields:
+        return {
+            "data": Field(np.dtype(np.uint8), ("data",), 1),
+            "label": Field(np.dtype(np.int32), ("label",), 0),
+        }
 
     def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
+        if fields is WHOLE:
+            return whole_samples(self, indices, context)
         samples = Samples({})
         if "data" in fields:
             listed = indices.tolist()
             samples.columns["data"], samples.errors = context.watch.each(
-                lambda row: self._bytes(listed[row]), listed, self._sample_name, user_code=False
+                lambda row: read_sample_file(self._sample_name(listed[row])),
+                listed,
+                self._sample_name,
+                user_code=False,
             )
         if "label" in fields:
             samples.columns["label"] = buffers.aligned_copy(self._labels[indices])
@@ -87,10 +90,10 @@ class LabelledFiles(Readable):
         return self._revision
 
     def _dataset_traits(self) -> Traits:
-        return Traits(readers=16)  # the files may be on a network
+        return Traits(readers=FILE_READERS)
 
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {len(self)} files in {self._root!r}>"
+    def _origin_in_repr(self) -> str:
+        return f" in {self._root!r}"
 
 
 def class_name(text: str) -> str:

@@ -84,7 +84,7 @@ class Manifest(LabelledFiles):
         super().__init__(self._root, listing, np.array(numbers, np.int32)[codes])
 
     @functools.cached_property
-    def classes(self) -> list[str]:
+    def classes(self) -> list[str]:  # type: ignore[override]
         """The class names. For integer labels they are "0" up to the highest label."""
         return self._class_names or [str(label) for label in range(self._labels.max() + 1)]
 

@@ -1,0 +1,37 @@
+"""Tells how large encoded images will be once they are decoded, from their headers alone."""
+
+from typing import Any
+
+import numpy as np
+from nvidia.dali import fn
+
+from dali_jax_sharding.dali import tracing
+from dali_jax_sharding.dali.transform_pipeline import TransformPipeline
+from dali_jax_sharding.datasets.contract import Field, HostRows
+from dali_jax_sharding.errors import DataError
+
+_FIELDS = {"data": Field(np.dtype(np.uint8), ("data",), 1)}
+_USUAL_COMPRESSION = 20
+
+
+def _shape(sample: dict[str, Any]) -> dict[str, Any]:
+    return {"shape": fn.peek_image_shape(sample["data"])}
+
+
+class ImageSizes:
+    def __init__(self, most_rows: int) -> None:
+        _, graph = tracing.trace(_shape, _FIELDS, batch_size=1, num_threads=1, device_id=None)
+        self._pipeline = TransformPipeline(
+            _shape, _FIELDS, graph, rows=most_rows, threads=1, gpu=None
+        )
+
+    def decoded_bytes(self, encoded: HostRows) -> np.ndarray:
+        """Counts the bytes of each image as RGB. If any is not an image, all are estimates."""
+        try:
+            self._pipeline.submit({"data": encoded}, len(encoded), 0, 0, 0)
+            return 3 * np.asarray(self._pipeline.collect()["shape"])[:, :2].prod(axis=1)
+        except DataError:
+            return _USUAL_COMPRESSION * np.array([len(one) for one in encoded])
+
+    def close(self) -> None:
+        self._pipeline.close()

@@ -1,0 +1,123 @@
+"""Opens the files of one cache as a dataset. docs/caches.md specifies the format.
+
+header.json   the version, the length, and each field's type and shape; written last
+N.bin         field N's samples, one after another, in C order
+N.index       for a ragged field: each sample's offset in elements and its shape, as int64
+"""
+
+import json
+import math
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dali_jax_sharding.datasets.columns import ArrayColumn, Column, ColumnDataset, ColumnRead
+from dali_jax_sharding.datasets.contract import Field, Fields, Fingerprint, ReadContext
+
+VERSION = 2
+HEADER = "header.json"
+
+_CHECKED_AT_ONCE = 2**20
+
+
+class Cache(ColumnDataset):
+    """The dataset that `cache` returns."""
+
+    def __init__(self, folder: pathlib.Path, fingerprint: Fingerprint) -> None:
+        self._folder, self._identity = folder, fingerprint
+        try:
+            header = json.loads((folder / HEADER).read_text(encoding="utf-8"))
+            readable = header["version"] <= VERSION
+            if readable:
+                self.classes = header["classes"]
+                super().__init__(_open_columns(folder, header), header["size"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise damaged(folder, repr(error)) from error
+        if not readable:
+            raise ValueError(
+                f"the cache in {folder} has version {header['version']}, and this release reads "
+                f"up to version {VERSION}; upgrade dali_jax_sharding, or delete that folder"
+            )
+
+    def _origin_in_repr(self) -> str:
+        return f" in {str(self._folder)!r}"
+
+    def _state_fingerprint(self) -> Fingerprint:
+        return self._identity
+
+    def _cache_revision(self, fields: Fields) -> str:
+        return self._folder.name
+
+
+def damaged(folder: pathlib.Path, how: str) -> ValueError:
+    return ValueError(f"the cache in {folder} is damaged ({how}); delete that folder to rebuild it")
+
+
+def _open_columns(folder: pathlib.Path, header: Mapping[str, Any]) -> dict[str, Column]:
+    size, columns = header["size"], dict[str, Column]()
+    for i, entry in enumerate(header["fields"]):
+        name, layout, ndim = entry["name"], entry["layout"], entry["ndim"]
+        path = tuple(entry.get("path", [name]))
+        elements = _map(folder / f"{i}.bin", entry["dtype"], entry["elements"])
+        if entry["shape"] is not None:
+            columns[name] = ArrayColumn(elements.reshape(size, *entry["shape"]), path, layout)
+        else:
+            index = _map(folder / f"{i}.index", "<i8", size * (1 + ndim)).reshape(size, 1 + ndim)
+            _check_index(f"{i}.index", index, len(elements))
+            empty_shape = (0, *index[0, 2:].tolist())
+            field = Field(elements.dtype, path, ndim, layout, empty_shape=empty_shape)
+            columns[name] = _RaggedColumn(field, elements, index)
+        if entry.get("text"):
+            columns[name] = _TextColumn(columns[name])
+    return columns
+
+
+def _map(path: pathlib.Path, dtype_name: str, elements: int) -> np.ndarray:
+    dtype = np.dtype(dtype_name)
+    if dtype.kind not in "biufc":  # above all, never objects
+        raise ValueError(f"{dtype} is not a numeric type")
+    if path.stat().st_size != elements * dtype.itemsize:
+        raise ValueError(f"{path.name} should have {elements * dtype.itemsize} bytes")
+    return np.asarray(np.memmap(path, dtype, "r")) if elements else np.empty(0, dtype)
+
+
+def _check_index(name: str, index: np.ndarray, elements: int) -> None:
+    """Each sample must begin where the one before it ends, and the last must end the file."""
+    end = 0
+    for start in range(0, len(index), _CHECKED_AT_ONCE):
+        part = index[start : start + _CHECKED_AT_ONCE]
+        ends = part[:, 0] + part[:, 1:].prod(axis=1)
+        if part.min() < 0 or part[0, 0] != end or (part[1:, 0] != ends[:-1]).any():
+            raise ValueError(f"the samples in {name} do not follow one another")
+        end = ends[-1]
+    if end != elements:
+        raise ValueError(f"{name} accounts for {end} of {elements} elements")
+
+
+class _RaggedColumn:
+    """A field whose samples differ in shape. Its rows are views of the memory map."""
+
+    def __init__(self, field: Field, elements: np.ndarray, index: np.ndarray) -> None:
+        self.field, self._elements, self._index = field, elements, index
+
+    def read(self, indices: np.ndarray, wanted: Field, context: ReadContext) -> ColumnRead:
+        return [
+            self._elements[offset : offset + math.prod(shape)].reshape(shape)
+            for offset, *shape in self._index[indices].tolist()
+        ], {}
+
+
+class _TextColumn:
+    """A field of strings, or of lists of them. Each sample is stored as the bytes of its JSON."""
+
+    def __init__(self, encoded: Column) -> None:
+        self.field, self._encoded = Field(None, encoded.field.path, text=True), encoded
+
+    def read(self, indices: np.ndarray, wanted: Field, context: ReadContext) -> ColumnRead:
+        encoded, _ = self._encoded.read(indices, self._encoded.field, context)
+        listed = indices.tolist()
+        return context.watch.each(
+            lambda row: json.loads(encoded[row].tobytes()), listed, str, user_code=False
+        )

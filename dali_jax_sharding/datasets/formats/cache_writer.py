@@ -1,0 +1,92 @@
+"""Writes the files of one cache, which `cache_reader.py` describes."""
+
+import contextlib
+import json
+import os
+import pathlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from dali_jax_sharding._util.nesting import KeyPath
+from dali_jax_sharding.datasets.formats.cache_reader import HEADER
+from dali_jax_sharding.errors import DataError
+
+
+def stored_form(sample: Any) -> np.ndarray:
+    """Gives one sample of one field as it is stored: an array, or the bytes of a text's JSON."""
+    if isinstance(sample, str | list | tuple):
+        text = json.dumps(sample, ensure_ascii=False)
+        return np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
+    return np.asarray(sample)
+
+
+class _FieldWriter:
+    """Appends with `write`: a full disk then raises, where a memory map would kill the process."""
+
+    def __init__(self, stem: pathlib.Path, name: str, files: contextlib.ExitStack) -> None:
+        self._name, self._index_path = name, stem.with_suffix(".index")
+        self._values = files.enter_context(stem.with_suffix(".bin").open("wb"))
+        self._index = files.enter_context(self._index_path.open("wb"))
+        self._first: tuple[np.dtype, tuple[int, ...]] | None = None
+        self._elements, self._ragged, self._text = 0, False, False
+
+    def append(self, samples: Iterable[Any]) -> None:
+        for given in samples:
+            sample = stored_form(given)
+            if self._first is None:
+                self._first = sample.dtype, sample.shape
+                self._text = isinstance(given, str | list | tuple)
+            dtype, shape = self._first
+            if (sample.dtype, sample.ndim) != (dtype, len(shape)):
+                raise DataError(
+                    f"cannot cache {self._name!r}: it needs one type and one rank, but has "
+                    f"{dtype}{list(shape)} and {sample.dtype}{list(sample.shape)}"
+                )
+            self._ragged |= sample.shape != shape
+            self._index.write(np.array([self._elements, *sample.shape], "<i8").tobytes())
+            self._values.write(np.ascontiguousarray(sample).data)
+            self._elements += sample.size
+
+    def finish(self, path: KeyPath, layout: str) -> dict[str, Any]:
+        """Makes the files durable, and returns the field's entry in the header."""
+        for file in (self._values, self._index):
+            file.flush()
+            os.fsync(file.fileno())
+        if not self._ragged:
+            self._index_path.unlink()
+        dtype, shape = self._first or (np.dtype(np.uint8), ())
+        return {
+            "name": self._name,
+            "dtype": dtype.str,
+            "ndim": len(shape),
+            "shape": None if self._ragged else shape,
+            "layout": layout,
+            "elements": self._elements,
+            **({"path": path} if len(path) > 1 else {}),
+            **({"text": True} if self._text else {}),
+        }
+
+
+def write(
+    folder: pathlib.Path,
+    paths: Mapping[str, KeyPath],
+    batches: Iterable[Mapping[str, Any]],
+    layouts: Callable[[], Mapping[str, str]],
+    facts: Mapping[str, Any],
+) -> None:
+    """Fills an empty folder. `layouts` is called after the last batch, when they are known."""
+    with contextlib.ExitStack() as files:
+        writers = {name: _FieldWriter(folder / str(i), name, files) for i, name in enumerate(paths)}
+        for batch in batches:
+            for name, writer in writers.items():
+                writer.append(batch[name])
+            del batch  # so that two large blocks are never held at once
+        fields = [one.finish(paths[name], layouts().get(name, "")) for name, one in writers.items()]
+        # The oldest version that can hold it, so that an older release can share the cache.
+        version = 2 if any("path" in entry or "text" in entry for entry in fields) else 1
+        header = files.enter_context((folder / HEADER).open("w", encoding="utf-8"))
+        json.dump({"version": version, **facts, "fields": fields}, header, indent=1)
+        header.flush()
+        os.fsync(header.fileno())

@@ -1,0 +1,41 @@
+"""An Arrow table as a dataset. Needs the `arrow` extra."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from dali_jax_sharding.datasets import digests, rows
+from dali_jax_sharding.datasets.columns import ColumnDataset
+from dali_jax_sharding.datasets.contract import Fields, Fingerprint
+from dali_jax_sharding.datasets.sources.arrow_columns import ArrowColumn, columns_of
+
+
+class ArrowDataset(ColumnDataset):
+    """Its types are those that the table declares. A struct is a nested dict."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._stored = columns_of(table)
+        super().__init__(self._stored, len(table))
+
+    def _state_fingerprint(self) -> Fingerprint:
+        return Fingerprint(hash_stored(self._stored, len(self)), recipe=("Arrow",))
+
+    def _cache_revision(self, fields: Fields) -> str:
+        return digests.hash_all(self, fields)
+
+
+def hash_stored(columns: Mapping[str, ArrowColumn], size: int) -> str:
+    """Hashes evenly spaced rows as they are stored, alike on every host."""
+    checked = rows.spread(size)
+    return digests.hash_rows(
+        [{name: list(map(_portable, c.python_values(checked))) for name, c in columns.items()}]
+    )
+
+
+def _portable(value: Any) -> Any:
+    """Cuts an absolute path to its last part, since the folders differ from host to host."""
+    if isinstance(value, list) and value and isinstance(value[0], str):
+        return list(map(_portable, value))
+    return os.path.basename(value) if isinstance(value, str) and value.startswith("/") else value

@@ -1,0 +1,259 @@
+"""Reads the fields of an Arrow table in place, through NumPy views of its buffers.
+
+Arrow's own `take` joins all of a column's chunks first, which copies the whole of a large file.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dali_jax_sharding._util import nesting
+from dali_jax_sharding._util.nesting import KeyPath
+from dali_jax_sharding.datasets import values
+from dali_jax_sharding.datasets.columns import ColumnRead
+from dali_jax_sharding.datasets.contract import Field, HostRows, ReadContext
+from dali_jax_sharding.placement import buffers
+
+_NULL = object()
+
+
+def columns_of(table: pa.Table, mapping: np.ndarray | None = None) -> dict[str, "ArrowColumn"]:
+    """Makes a column of each field. Sample i is the table's row `mapping[i]`, by default row i."""
+    found = [
+        (path, chunks)
+        for name, chunks in zip(table.column_names, table.columns, strict=True)
+        for path in _paths(chunks.type, (name,))
+    ]
+    names = nesting.by_name(path for path, _ in found)
+    return {
+        name: ArrowColumn(name, path, chunks, mapping)
+        for name, (path, chunks) in zip(names, found, strict=True)
+    }
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return (
+        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    )
+
+
+def _is_bytes(kind: pa.DataType) -> bool:
+    return str(kind).startswith(("binary", "large_binary", "fixed_size_binary"))
+
+
+def _stored(kind: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _stored(kind.storage_type)
+    return _stored(kind.value_type) if pa.types.is_dictionary(kind) else kind
+
+
+def _paths(kind: pa.DataType, path: KeyPath) -> Iterator[KeyPath]:
+    """Lists the fields inside a type. A list of structs has one for each member of the struct."""
+    kind = _stored(kind)
+    if _is_list(kind):
+        yield from _paths(kind.value_type, path)
+    elif pa.types.is_struct(kind) and kind.num_fields:
+        for member in kind:
+            yield from _paths(member.type, (*path, member.name))
+    else:
+        yield path
+
+
+def _leaf_type(kind: pa.DataType, members: KeyPath) -> tuple[pa.DataType, int]:
+    """Gives the innermost type of a field, and how many lists are around it."""
+    kind, depth = _stored(kind), 0
+    while _is_list(kind) or members:
+        if _is_list(kind):
+            kind, depth = _stored(kind.value_type), depth + 1
+        else:
+            kind, members = _stored(kind.field(members[0]).type), members[1:]
+    return kind, depth
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunk:
+    """One chunk of one numeric field."""
+
+    numbers: np.ndarray
+    offsets: list[np.ndarray]
+    """For each axis, outermost first: where each of its lists begins in the next level."""
+    nulls: np.ndarray | None
+    """Flags the rows that are null or hold a null."""
+
+    @classmethod
+    def of(cls, array: pa.Array, members: KeyPath) -> "_Chunk":
+        if isinstance(array, pa.ExtensionArray):
+            return cls.of(array.storage, members)
+        if pa.types.is_dictionary(array.type):
+            return cls.of(array.dictionary_decode(), members)
+        own = array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
+        if pa.types.is_struct(array.type):
+            inner = cls.of(array.field(members[0]), members[1:])
+            return cls(inner.numbers, inner.offsets, _either(own, inner.nulls))
+        if _is_bytes(array.type):
+            if not (pa.types.is_binary(array.type) or pa.types.is_large_binary(array.type)):
+                array = array.cast(pa.large_binary())
+            width = np.int32 if pa.types.is_binary(array.type) else np.int64
+            starts = _view(array.buffers()[1], width)[array.offset :][: len(array) + 1]
+            return cls(_view(array.buffers()[2], np.uint8), [starts], own)
+        if not _is_list(array.type):
+            if pa.types.is_boolean(array.type):  # Arrow packs these into bits
+                return cls(array.fill_null(False).to_numpy(zero_copy_only=False), [], own)
+            numbers = _view(array.buffers()[1], array.type.to_pandas_dtype())
+            return cls(numbers[array.offset :][: len(array)], [], own)
+        # `values` ignores a slice of the list array, and the offsets refer to it as a whole.
+        inner = cls.of(array.values, members)
+        if pa.types.is_fixed_size_list(array.type):
+            starts = (array.offset + np.arange(len(array) + 1)) * array.type.list_size
+        else:
+            starts = array.offsets.to_numpy()
+        held = None
+        if inner.nulls is not None:
+            held = np.diff(np.searchsorted(np.flatnonzero(inner.nulls), starts)) > 0
+        return cls(inner.numbers, [starts, *inner.offsets], _either(own, held))
+
+    def row(self, row: int) -> Any:
+        """Gives a view of one row; `_NULL`; or None if its inner lists differ in length."""
+        if self.nulls is not None and self.nulls[row]:
+            return _NULL
+        if not self.offsets:
+            return self.numbers[row, ...]
+        start, stop = self.offsets[0][row : row + 2].tolist()
+        if len(self.offsets) == 1:
+            return self.numbers[start:stop]
+        shape = [stop - start]
+        for offsets in self.offsets[1:]:
+            lengths = np.diff(offsets[start : stop + 1])
+            if (lengths != lengths[:1]).any():
+                return None
+            shape.append(int(lengths[0]) if len(lengths) else 0)
+            start, stop = int(offsets[start]), int(offsets[stop])
+        return self.numbers[start:stop].reshape(shape)
+
+
+def _view(buffer: pa.Buffer | None, dtype: Any) -> np.ndarray:
+    size = 0 if buffer is None else buffer.size // np.dtype(dtype).itemsize
+    view = np.frombuffer(buffer or b"", dtype, size)
+    view.flags.writeable = False
+    return view
+
+
+def _either(one: np.ndarray | None, other: np.ndarray | None) -> np.ndarray | None:
+    return other if one is None else one if other is None else one | other
+
+
+class ArrowColumn:
+    """One field of an Arrow table."""
+
+    def __init__(
+        self, name: str, path: KeyPath, chunked: pa.ChunkedArray, mapping: np.ndarray | None
+    ) -> None:
+        self._name, self._members, self._mapping = name, path[1:], mapping
+        self._arrays = [array for array in chunked.chunks if len(array)]
+        self._starts = np.cumsum([0, *map(len, self._arrays)])
+        self._chunks: list[_Chunk | None] = [None] * len(self._arrays)
+        leaf, depth = _leaf_type(chunked.type, self._members)
+        self.holds_bytes = _is_bytes(leaf) and not depth
+        self._tensor = chunked.type if isinstance(chunked.type, pa.FixedShapeTensorType) else None
+        if self.holds_bytes:
+            self.field = Field(np.dtype(np.uint8), path, 1)
+        elif pa.types.is_integer(leaf) or pa.types.is_floating(leaf) or pa.types.is_boolean(leaf):
+            ndim = len(self._tensor.shape) if self._tensor else depth
+            empty_shape = self._empty_shape(depth)
+            self.field = Field(
+                np.dtype(leaf.to_pandas_dtype()), path, ndim, empty_shape=empty_shape
+            )
+        else:
+            self.field = Field(None, path, text="string" in str(leaf).partition("<")[0])
+        self._stored_type = self.field.dtype
+
+    def _empty_shape(self, depth: int) -> tuple[int, ...]:
+        """An empty list of boxes is `(0, 4)`, as the first row that has any shows."""
+        for i in range(len(self._arrays) if depth > 1 else 0):
+            chunk = self._chunk(i)
+            for row in np.flatnonzero(np.diff(chunk.offsets[0])):
+                if isinstance(found := chunk.row(int(row)), np.ndarray):
+                    return (0, *found.shape[1:])
+        return (0,) * depth
+
+    def _chunk(self, i: int) -> _Chunk:
+        chunk = self._chunks[i]
+        if chunk is None:
+            chunk = self._chunks[i] = _Chunk.of(self._arrays[i], self._members)
+        return chunk
+
+    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Gives the chunk of each sample, and its row there."""
+        stored = indices if self._mapping is None else self._mapping[indices].astype(np.int64)
+        chunks = np.searchsorted(self._starts, stored, side="right") - 1
+        return chunks, stored - self._starts[chunks]
+
+    def python_values(self, indices: np.ndarray) -> list[Any]:
+        """Reads rows as Python values, with None for a null. This is slow, but takes any type."""
+        found = []
+        for chunk, row in zip(*(part.tolist() for part in self._locate(indices)), strict=True):
+            array, members = self._arrays[chunk].slice(row, 1), self._members
+            while members and pa.types.is_struct(array.type):  # leave the other members unread
+                array, members = (
+                    array.flatten()[array.type.get_field_index(members[0])],
+                    members[1:],
+                )
+            found.append(values.lookup(array.to_pylist()[0], members))
+        return found
+
+    def read(self, indices: np.ndarray, wanted: Field, context: ReadContext) -> ColumnRead:
+        if self._stored_type is None or (wanted.as_given and self.holds_bytes):
+            found = self.python_values(indices)
+            nulls = [] if wanted.as_given else [i for i, value in enumerate(found) if value is None]
+            return found, {row: values.null_error(self._name) for row in nulls}
+        chunks, rows = self._locate(indices)
+        if self.field.ndim == 0 and len(self._arrays) == 1 and self._chunk(0).nulls is None:
+            return buffers.aligned_copy(self._chunk(0).numbers[rows], self.field.dtype), {}
+        found = [self._chunk(c).row(r) for c, r in zip(chunks.tolist(), rows.tolist(), strict=True)]
+        errors: dict[int, Exception] = {}
+        for i, value in enumerate(found):
+            if isinstance(value, np.ndarray):
+                if self._tensor or (value.ndim > 1 and not len(value)):
+                    found[i] = self._shaped(value)
+            elif wanted.as_given:
+                found[i] = self.python_values(indices[i : i + 1])[0]
+            elif value is _NULL:
+                errors[i] = values.null_error(self._name)
+            else:
+                errors[i] = ValueError(
+                    f"field {self._name!r} holds lists of unequal lengths, which make no array; "
+                    "pad them with map"
+                )
+        return self._finished(found, wanted), errors
+
+    def _shaped(self, row: np.ndarray) -> np.ndarray:
+        if self._tensor is None:
+            return row.reshape(self.field.empty_shape)
+        return row.reshape(self._tensor.shape).transpose(
+            self._tensor.permutation or range(len(self._tensor.shape))
+        )
+
+    def _finished(self, found: list[Any], wanted: Field) -> HostRows:
+        """Gives the rows the field's type, and makes them one array where that saves work later."""
+        dtype = self.field.dtype
+        shapes = {row.shape if isinstance(row, np.ndarray) else None for row in found}
+        shape = shapes.pop() if len(shapes) == 1 else None
+        if shape == ():
+            return buffers.aligned_copy(np.array(found), dtype)
+        if (
+            shape is not None
+            and not self.holds_bytes
+            and not (wanted.transient and dtype == self._stored_type)
+        ):
+            dense = buffers.aligned_empty((len(found) * shape[0], *shape[1:]), dtype)
+            return np.concatenate(found, out=dense, casting="unsafe").reshape(len(found), *shape)
+        typed = [
+            row.astype(dtype, order="C", copy=False) if isinstance(row, np.ndarray) else row
+            for row in found
+        ]
+        if wanted.as_given:  # a number, and not an array with no axes
+            return [row[()] if isinstance(row, np.ndarray) else row for row in typed]
+        return typed

@@ -1,0 +1,174 @@
+"""A dict of equally long arrays or lists, or a pandas DataFrame, as a dataset."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from dali_jax_sharding._util import nesting
+from dali_jax_sharding._util.nesting import KeyPath
+from dali_jax_sharding.datasets import columns, digests, inference, rows, values
+from dali_jax_sharding.datasets.columns import ArrayColumn, Column, ColumnDataset, ValueColumn
+from dali_jax_sharding.datasets.contract import (
+    WHOLE,
+    Field,
+    Fields,
+    Fingerprint,
+    ReadContext,
+    Samples,
+    Traits,
+)
+
+_IN_MEMORY = (list, tuple, range, np.ndarray)
+_PLAIN = {int, float, bool, str, bytes, type(None)}
+
+
+class DictDataset(ColumnDataset):
+    """Arrays are read a batch at a time, and any other column value by value."""
+
+    def __init__(self, given: Mapping[str, Any], recipe: tuple[str, ...] = ()) -> None:
+        found = dict(_given_columns(given, ()))
+        paths = nesting.by_name(found)
+        lengths = {name: len(found[path]) for name, path in paths.items()}
+        if len(set(lengths.values())) != 1:
+            raise ValueError(f"the dataset needs fields that are equally long, got {lengths}")
+        self._given, self._recipe = {name: found[path] for name, path in paths.items()}, recipe
+        # A column of dicts has several fields. Whole samples take its values as they are.
+        self._unsplit: dict[str, Column] = {}
+        split: list[Column] = []
+        for name, path in paths.items():
+            column = found[path]
+            if _is_numeric_array(column):
+                self._unsplit[name] = ArrayColumn(column, path)
+                split.append(self._unsplit[name])
+            else:
+                self._unsplit[name] = self._by_value(
+                    name, Field(None, path, as_given=True), column, ()
+                )
+                for inner, field in _fields_of(column, path).items():
+                    split.append(self._by_value(inner, field, column, field.path[len(path) :]))
+        names = nesting.by_name(column.field.path for column in split)
+        super().__init__(dict(zip(names, split, strict=True)), max(lengths.values()))
+
+    def _by_value(self, name: str, field: Field, column: Any, below: KeyPath) -> ValueColumn:
+        return ValueColumn(
+            name,
+            field,
+            lambda index: values.lookup(column[index], below),
+            self._sample_name,
+            user_code=not isinstance(column, _IN_MEMORY),
+        )
+
+    def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
+        if fields is not WHOLE:
+            return super()._read_samples(indices, fields, context)
+        fields = {name: column.field for name, column in self._unsplit.items()}
+        samples = columns.read_columns(self._unsplit, indices, fields, context)
+        return columns.as_dicts(samples, fields, len(indices))
+
+    def _dataset_traits(self) -> Traits:
+        return Traits(readers=not all(isinstance(c, _IN_MEMORY) for c in self._given.values()))
+
+    # States and caches of version 1 hold the next two hashes, which are computed in one way for
+    # a dict of arrays and in another if any column is not an array.
+
+    def _all_arrays(self) -> bool:
+        return all(isinstance(c, np.ndarray) and c.dtype != object for c in self._given.values())
+
+    def _state_fingerprint(self) -> Fingerprint:
+        checked = rows.spread(len(self))
+        if self._all_arrays():
+            numeric = {n: f for n, f in self._sample_fields().items() if f.dtype is not None}
+            some = rows.read_or_raise(self, checked, numeric)
+        else:
+            some = {name: _telling_values(c, checked) for name, c in self._given.items()}
+        # That hash passes over dicts, so a column of them gets one of its own.
+        inner = {n: f for n, f in self._sample_fields().items() if n not in self._given}
+        check = digests.hash_some(self, inner) if inner else None
+        return Fingerprint(digests.hash_rows([some]), check, self._recipe)
+
+    def _cache_revision(self, fields: Fields) -> str:
+        return digests.hash_all(self, fields, row_by_row=not self._all_arrays())
+
+
+def _given_columns(given: Mapping[str, Any], path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    for name, column in given.items():
+        sized = hasattr(column, "__len__") and getattr(column, "shape", None) != ()
+        if not isinstance(name, str) or not sized or isinstance(column, str):
+            raise TypeError(f"field {name!r} must be named by a string and have one row per sample")
+        if isinstance(column, Mapping):
+            yield from _given_columns(column, (*path, name))
+        elif isinstance(column, np.ndarray | jax.Array) or hasattr(column, "iloc"):
+            # This also makes a pandas column go by position instead of by its own index.
+            yield (*path, name), np.asarray(column)
+        else:
+            yield (*path, name), column
+
+
+def _is_numeric_array(column: Any) -> bool:
+    return isinstance(column, np.ndarray) and values.numeric_type(column.dtype) is not None
+
+
+def _fields_of(column: Any, path: KeyPath) -> dict[str, Field]:
+    """Infers from the whole column if it is in memory, and otherwise from fixed indices."""
+    finder = inference.FieldFinder()
+    finder.add(None, path)
+    if isinstance(column, np.ndarray) and column.dtype != object:
+        finder.add(column[:1], path)
+    elif isinstance(column, _IN_MEMORY):
+        for value in _each_kind(column):
+            finder.add(value, path)
+    else:
+        for index in inference.fixed_indices(len(column))[0]:
+            with contextlib.suppress(Exception):  # a bad sample is met at its own step
+                finder.add(column[index], path)
+    return finder.fields()
+
+
+def _each_kind(column: Any) -> Sequence[Any]:
+    """Shortens a column of plain values to a few that lead to the same type."""
+    if isinstance(column, range):
+        return [*column[:1], *column[-1:]]
+    last_of_kind = dict(zip(map(type, column), column, strict=True))
+    if not last_of_kind.keys() <= _PLAIN or (bytes in last_of_kind and len(last_of_kind) > 1):
+        return column
+    integers = [value for value in column if type(value) is int]
+    return (
+        [*last_of_kind.values(), min(integers), max(integers)]
+        if integers
+        else [*last_of_kind.values()]
+    )
+
+
+def _telling_values(column: Any, indices: np.ndarray) -> list[np.ndarray]:
+    """Gives the values at some indices, and the column's last number of each type."""
+    picked = []
+    for index in indices.tolist():
+        with contextlib.suppress(Exception):  # a bad sample is met at its own step
+            picked.append(values.to_array(column[index]))
+    if isinstance(column, list | tuple):
+        last = {type(value): value for value in column if isinstance(value, int | float)}
+        picked += map(values.to_array, last.values())
+    return [array for array in picked if array.dtype != object]
+
+
+def frame_columns(frame: Any) -> tuple[dict[str, Any], dict[str, np.dtype]]:
+    """Gives a pandas DataFrame's columns, with None for a null, and the types that this hides.
+
+    NumPy has no null, and pandas would turn an integer column that has one into floats with NaN.
+    """
+    found, types = {}, {}
+    for label, series in frame.items():
+        if (name := str(label)) in found:
+            raise ValueError(f"the DataFrame has two columns named {name!r}; rename one of them")
+        plain = isinstance(series.dtype, np.dtype) and series.dtype != object
+        if plain or not series.isna().any():
+            found[name] = series.to_numpy()
+            continue
+        found[name] = np.array(series.astype(object))
+        found[name][series.isna().to_numpy()] = None
+        if dtype := values.numeric_type(getattr(series.dtype, "numpy_dtype", np.dtype(object))):
+            types[name] = dtype
+    return found, types

@@ -1,0 +1,163 @@
+"""A Hugging Face dataset, read from its Arrow memory wherever that gives what it would give.
+
+The only private attributes used are `_indices`, its index mapping, and `_fingerprint`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from dali_jax_sharding._util import nesting
+from dali_jax_sharding.datasets import digests, values
+from dali_jax_sharding.datasets.columns import Column, ColumnDataset, ColumnRead, ValueColumn
+from dali_jax_sharding.datasets.contract import Field, Fields, Fingerprint, ReadContext, Traits
+from dali_jax_sharding.datasets.dataset import Dataset
+from dali_jax_sharding.datasets.sources import arrow
+from dali_jax_sharding.datasets.sources.arrow_columns import ArrowColumn, columns_of
+from dali_jax_sharding.datasets.sources.items import Items
+from dali_jax_sharding.datasets.storage import FILE_READERS, read_sample_file
+from dali_jax_sharding.errors import DataError
+
+_TENSOR_FORMATS = ("numpy", "torch", "jax", "tensorflow")
+
+
+def from_hugging_face(source: datasets.Dataset, *, declared_types: bool) -> Dataset:
+    """Without `declared_types`, each field is as wide as the values of `source[i]` are."""
+    mapping = None if source._indices is None else source._indices.column(0).to_numpy()
+    stored = columns_of(source.data.table, mapping)
+    size = len(source.data) if mapping is None else len(mapping)
+    check = functools.cache(lambda: arrow.hash_stored(stored, size))
+    own_code = type(source).__getitem__ is not datasets.Dataset.__getitem__
+    if own_code or source.format["type"] == "custom" or source.format["format_kwargs"]:
+        # A transform is given one row at a time. Given a batch, it might pad to the longest row,
+        # and a row would then depend on the batch size.
+        return Items(source, batched=False, check=check)
+    return HuggingFaceDataset(source, stored, check, declared_types)
+
+
+class HuggingFaceDataset(ColumnDataset):
+    """Only the columns that Hugging Face decodes, such as images, are read through its code."""
+
+    def __init__(
+        self,
+        source: datasets.Dataset,
+        stored: dict[str, ArrowColumn],
+        check: Callable[[], str],
+        declared_types: bool,
+    ) -> None:
+        self._source, self._check, self._readers = source, check, 0
+        form = source.format
+        shown = source.column_names if form["output_all_columns"] else form["columns"]
+        columns: dict[str, Column] = {}
+        for top in (name for name in source.column_names if name in shown):
+            own = {name: column for name, column in stored.items() if column.field.path[0] == top}
+            if _is_decoded(source.features[top]):
+                columns.update(self._decoded(top))
+                continue
+            if not declared_types:
+                self._widen(top, own)
+            columns.update(own)
+            for path in _file_features(source.features[top], (top,)):
+                contents, location = nesting.by_name([(*path, "bytes"), (*path, "path")])
+                columns[contents] = _BytesOrFile(own[contents], own[location], self)
+                self._readers = FILE_READERS
+        super().__init__(columns, len(source))
+        if declared_types:
+            self.classes = getattr(source.features.get("label"), "names", None)
+
+    def _alone(self, top: str) -> tuple[Items, Fields]:
+        """Gives one column as Hugging Face's own `__getitem__` returns it, with its fields."""
+        alone = self._source.select_columns([top])
+        if alone.format["type"] not in (None, *_TENSOR_FORMATS):
+            alone = alone.with_format(None)
+        items = Items(alone, batched=False)
+        try:
+            return items, items._sample_fields()
+        except DataError:  # as when a decoder is not installed; the column may well be unused
+            return items, {top: Field(None, (top,))}
+
+    def _decoded(self, top: str) -> dict[str, Column]:
+        items, fields = self._alone(top)
+        self._readers = max(self._readers, 1)
+
+        def column(name: str, field: Field) -> ValueColumn:
+            def fetch(index: int) -> Any:
+                return values.lookup(items[index], field.path)
+
+            return ValueColumn(name, field, fetch, self._sample_name, user_code=True)
+
+        return {name: column(name, field) for name, field in fields.items()}
+
+    def _widen(self, top: str, own: dict[str, ArrowColumn]) -> None:
+        """Gives numbers the types that NumPy finds for the values of `source[i]`."""
+        numeric = {n: c for n, c in own.items() if c.field.dtype and not c.holds_bytes}
+        form = self._source.format
+        formatted = form["type"] in _TENSOR_FORMATS and top in form["columns"]
+        seen = self._alone(top)[1] if numeric and formatted else {}
+        for name, column in numeric.items():
+            declared = np.dtype(column.field.dtype)
+            python = {"b": bool, "f": np.float64}.get(declared.kind, np.int64)
+            wide = seen[name].dtype if name in seen else np.dtype(python)
+            # A null makes the formatters turn integers into floats, and uint64 does not fit int64.
+            floats = wide is not None and wide.kind == declared.kind == "f"
+            if floats or (wide is not None and wide.kind != "f" and np.can_cast(declared, wide)):
+                column.field = dataclasses.replace(column.field, dtype=wide, declared=declared)
+
+    def _state_fingerprint(self) -> Fingerprint:
+        # Its own `_fingerprint` may differ for equal data, so some stored rows are compared.
+        return Fingerprint(None, self._check())
+
+    def _cache_revision(self, fields: Fields) -> str:
+        return f"{self._source._fingerprint}{digests.hash_some(self, fields)}"
+
+    def _dataset_traits(self) -> Traits:
+        return Traits(readers=self._readers)
+
+
+def _is_decoded(feature: Any) -> bool:
+    """Says whether Hugging Face turns the stored value into something else, at any depth."""
+    if isinstance(feature, dict | list | tuple):
+        return any(map(_is_decoded, feature.values() if isinstance(feature, dict) else feature))
+    if hasattr(feature, "feature"):  # a list
+        return _is_decoded(feature.feature)
+    return hasattr(feature, "decode_example") and getattr(feature, "decode", True)
+
+
+def _file_features(feature: Any, path: nesting.KeyPath) -> Iterator[nesting.KeyPath]:
+    """Finds the images, sounds and other files that are stored as their bytes or their path."""
+    if isinstance(feature, dict):
+        for key, inner in feature.items():
+            yield from _file_features(inner, (*path, key))
+    elif hasattr(feature, "decode_example"):
+        members = feature.pa_type if pa.types.is_struct(feature.pa_type) else ()
+        if {"bytes", "path"} <= {member.name for member in members}:
+            yield path
+
+
+class _BytesOrFile:
+    """The bytes of a file: those in the table, or else those at the row's path."""
+
+    def __init__(self, contents: ArrowColumn, paths: ArrowColumn, dataset: Dataset) -> None:
+        self.field, self._contents, self._paths = contents.field, contents, paths
+        self._name_of = dataset._sample_name
+
+    def read(self, indices: np.ndarray, wanted: Field, context: ReadContext) -> ColumnRead:
+        found, errors = self._contents.read(indices, wanted, context)
+        missing = [row for row in range(len(indices)) if row in errors or found[row] is None]
+        paths = dict(zip(missing, self._paths.python_values(indices[missing]), strict=True))
+        on_disk = [row for row in missing if paths[row] is not None]
+        files, failures = context.watch.each(
+            lambda i: read_sample_file(paths[on_disk[i]]),
+            indices[on_disk].tolist(),
+            self._name_of,
+            user_code=False,
+        )
+        for row, file in zip(on_disk, files, strict=True):
+            errors.pop(row, None)
+            found[row] = bytes(file) if wanted.as_given and file is not None else file
+        return found, errors | {on_disk[i]: error for i, error in failures.items()}

@@ -1,0 +1,136 @@
+"""Turns the Python values of a sample into arrays of their field's type, without changing them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from dali_jax_sharding._util.nesting import KeyPath
+from dali_jax_sharding.datasets.contract import Field
+
+_EXACT_IN_FLOAT64 = 2**53
+
+
+def numeric_type(dtype: np.dtype) -> np.dtype | None:
+    """Gives a numeric type in this machine's byte order, and None for any other type."""
+    if dtype.kind in "biufc":
+        return dtype.newbyteorder("=")
+    return dtype if dtype.kind == "V" and jax.dtypes.issubdtype(dtype, np.number) else None
+
+
+def to_array(value: Any) -> np.ndarray:
+    """Copies a value, since a dataset may reuse its buffer for the next sample.
+
+    What is not a number or an even array of numbers gets a type that is not numeric.
+    """
+    if isinstance(value, bytes | bytearray):
+        return np.frombuffer(bytes(value), np.uint8)
+    try:
+        array = np.asarray(value).copy()
+    except ValueError:  # nested lists of unequal lengths
+        return np.array(None)
+    # NumPy makes floats of a list that has integers both below and above 2**63.
+    floats = isinstance(value, list | tuple) and array.dtype == np.float64 and array.size
+    if floats and np.abs(array).max() >= _EXACT_IN_FLOAT64:
+        exact = np.array(value, object)
+        if all(isinstance(number, int | np.integer) for number in exact.flat):
+            return exact if exact.min() < 0 else exact.astype(np.uint64)
+    return array
+
+
+def lookup(value: Any, path: KeyPath) -> Any:
+    """Follows a path into a sample. In a list of dicts, it gathers the value of each.
+
+    So `{"objects": [{"id": 1}, {"id": 2}]}` has `[1, 2]` at `("objects", "id")`. Below a None
+    everything is None.
+    """
+    for depth, key in enumerate(path):
+        if value is None:
+            return None
+        if isinstance(value, list | tuple | np.ndarray) and isinstance(key, str):
+            return [lookup(item, path[depth:]) for item in value]
+        try:
+            value = value[key]
+        except (KeyError, TypeError, IndexError):
+            found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"{value!r:.40}"
+            raise ValueError(
+                f"the field {'.'.join(map(str, path))!r} is missing: in its place the sample has "
+                f"{found}; give every sample the same fields"
+            ) from None
+    return value
+
+
+def convert(name: str, value: Any, field: Field) -> Any:
+    """Gives one sample's value as the field's type, or raises why the sample is bad."""
+    if field.as_given:
+        return detached(value)
+    if value is None:
+        raise null_error(name)
+    if field.text:
+        text = value.tolist() if isinstance(value, np.ndarray | np.str_) else value
+        if not isinstance(text, str | list | tuple):
+            raise TypeError(f"field {name!r} is text in other samples, but {value!r:.40} here")
+        return text
+    if field.dtype is None:
+        return value
+    array = to_array(value)
+    if array.ndim != field.ndim and numeric_type(array.dtype) is not None:
+        if array.shape == (0,) and field.ndim:  # an empty list fits any rank
+            return np.zeros(field.empty_shape or (0,) * field.ndim, field.dtype)
+        raise ValueError(
+            f"field {name!r} has {field.ndim} axes in other samples, but the shape "
+            f"{array.shape} here"
+        )
+    converted = cast(array, field)
+    if converted is None:
+        raise misfit_error(name, value, field)
+    return converted
+
+
+def cast(array: np.ndarray, field: Field) -> np.ndarray | None:
+    """Converts an array to the field's type. None means that this would change a value."""
+    dtype = np.dtype(field.dtype)
+    if array.dtype == dtype:
+        return array
+    if numeric_type(array.dtype) is None or (array.dtype.kind == "c" and dtype.kind != "c"):
+        return None
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = array.astype(dtype)
+        if field.chosen and jax.dtypes.issubdtype(dtype, np.inexact):
+            # Whoever asks for a narrower float expects rounding, but not an overflow.
+            return converted if np.array_equal(np.isfinite(converted), np.isfinite(array)) else None
+        # One comparison alone is blind: NumPy compares an int64 with a float as two floats, and
+        # the way back undoes a change of sign.
+        back = (converted if array.dtype.kind == "c" else converted.real).astype(array.dtype)
+    same = all(np.array_equal(one, array, equal_nan=True) for one in (converted, back))
+    return converted if same else None
+
+
+def null_error(name: str) -> ValueError:
+    return ValueError(f"field {name!r} is null, or holds a null; fill it in, or drop the sample")
+
+
+def misfit_error(name: str, value: Any, field: Field) -> TypeError:
+    if field.chosen:
+        return TypeError(f"field {name!r} is to be {field.dtype}, which cannot hold {value!r:.40}")
+    return TypeError(
+        f"field {name!r} is {field.dtype} in other samples, but {value!r:.40} here; return the "
+        "same type for every sample, or name a wider one with as_dataset(..., types=)"
+    )
+
+
+def detached(value: Any) -> Any:
+    """Copies a sample, so that a user's function can change it without changing the dataset."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, Mapping):
+        return {key: detached(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        flat = not value or isinstance(value[0], int | float | str)
+        return type(value)(value if flat else map(detached, value))
+    if isinstance(value, bytearray):
+        return bytes(value)
+    if hasattr(value, "__array__") and hasattr(value, "clone"):  # a PyTorch tensor
+        return value.clone()
+    return value

@@ -1,0 +1,1 @@
+"""Lazy datasets that are made of other datasets. A view copies no data."""

@@ -1,0 +1,113 @@
+"""`concat`: datasets one after another."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from dali_jax_sharding._util import hashing
+from dali_jax_sharding.datasets import rows
+from dali_jax_sharding.datasets.contract import (
+    Fields,
+    Fingerprint,
+    ReadContext,
+    Samples,
+    Traits,
+)
+from dali_jax_sharding.datasets.dataset import Dataset
+
+
+class Concatenation(Dataset):
+    def __init__(self, parts: Sequence[Dataset]) -> None:
+        self.classes = _common_classes(parts)
+        self._parts = parts
+        self._starts = np.cumsum([0, *map(len, parts)])
+        # An empty part has no sample to show its fields, and none that could disagree.
+        self._fields_of = {i: p._sample_fields() for i, p in enumerate(parts) if len(p)}
+        self._common = _common_fields(self._fields_of)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _sample_fields(self) -> Fields:
+        return self._common
+
+    def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
+        """Reads from each part once, then puts the rows back in the order that was asked for."""
+        owners = np.searchsorted(self._starts, indices, side="right") - 1
+        by_part = np.argsort(owners, kind="stable")
+        cuts = np.split(by_part, np.flatnonzero(np.diff(owners[by_part])) + 1)
+        read = []
+        for cut in cuts:
+            part = owners[cut[0]]
+            own = indices[cut] - self._starts[part]
+            read.append(self._parts[part]._read_samples(own, fields, context.of_rows(cut)))
+        joined = rows.join(read, [len(cut) for cut in cuts])
+        return joined if len(cuts) == 1 else rows.reorder(joined, np.argsort(by_part))
+
+    def _sample_name(self, index: int) -> str:
+        part = int(np.searchsorted(self._starts, index, side="right")) - 1
+        name = self._parts[part]._sample_name(index - int(self._starts[part]))
+        return f"{name} of dataset {part}" if name.startswith("sample ") else name
+
+    def _state_fingerprint(self) -> Fingerprint:
+        each = [part._state_fingerprint() for part in self._parts if len(part)]
+        contents = [one.portable for one in each]
+        checks = [one.check for one in each]
+        recipes = hashing.digest(self._starts.tolist(), [one.recipe for one in each])
+        return Fingerprint(
+            hashing.digest(contents),
+            hashing.digest(checks) if any(checks) else None,
+            (f"concat of {len(self._parts)}: {recipes}",),
+        )
+
+    def _cache_revision(self, fields: Fields) -> str:
+        return hashing.digest([part._cache_revision(fields) for part in self._parts if len(part)])
+
+    def _dataset_traits(self) -> Traits:
+        each = [dataclasses.astuple(part._dataset_traits()) for part in self._parts]
+        return Traits(*map(max, zip(*each, strict=True)))
+
+
+def _common_classes(parts: Sequence[Dataset]) -> list[str] | None:
+    known = [(i, part.classes) for i, part in enumerate(parts) if part.classes is not None]
+    if not known:
+        return None
+    first, longest = max(known, key=lambda one: len(one[1]))
+    # Integer labels are named "0" up to the highest, so they agree whatever the highest is.
+    numbered = all(name == str(label) for _, names in known for label, name in enumerate(names))
+    for i, names in known:
+        if names != longest and not numbered:
+            raise ValueError(
+                f"the labels of dataset {i} stand for the classes {names!r:.200}, and those of "
+                f"dataset {first} for {longest!r:.200}; open them all with the same classes="
+            )
+    return longest
+
+
+def _common_fields(fields_of: dict[int, Fields]) -> Fields:
+    if not fields_of:
+        return {}
+    (first, expected), *others = fields_of.items()
+    common = dict(expected)
+    for i, fields in others:
+        paths = [{field.path for field in each.values()} for each in (expected, fields)]
+        if paths[0] != paths[1]:
+            raise ValueError(
+                f"dataset {first} has the fields {list(expected)}, and dataset {i} has "
+                f"{list(fields)}; give them the same fields with map"
+            )
+        for name, field in fields.items():
+            ours = common[name]
+            clash = ours.layout and field.layout and ours.layout != field.layout
+            if (ours.dtype, ours.ndim, ours.text) != (field.dtype, field.ndim, field.text) or clash:
+                raise ValueError(
+                    f"field {name!r} is {ours} in dataset {first}, and {field} in dataset {i}; "
+                    "make them alike with as_dataset(..., types=) or with map"
+                )
+            common[name] = dataclasses.replace(
+                ours,
+                layout=ours.layout or field.layout,
+                empty_shape=max(ours.empty_shape, field.empty_shape),
+            )
+    return common

@@ -1,0 +1,123 @@
+"""Finds the cache of a dataset and its transform, or builds it."""
+
+import itertools
+import pathlib
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from dali_jax_sharding._util import atomic, hashing
+from dali_jax_sharding._util.progress import Progress
+from dali_jax_sharding.datasets import digests, rows
+from dali_jax_sharding.datasets.contract import Fingerprint, outside_load
+from dali_jax_sharding.datasets.formats import cache_reader, cache_writer
+from dali_jax_sharding.datasets.formats.cache_reader import Cache
+from dali_jax_sharding.indexed.blocks import Fault, Outputs
+from dali_jax_sharding.indexed.prepared import PreparedDataset
+from dali_jax_sharding.indexed.scan import Scan
+
+_SPOT_CHECKS = 16
+
+
+def find_or_build(
+    prepared: PreparedDataset,
+    directory: pathlib.Path,
+    version: str | int | None,
+    classes: list[str] | None,
+) -> Cache:
+    """Opens the cache that is named after the data and the transform, and that agrees with them.
+
+    A name can miss a change: two folders may have equal names, sizes and times. So a cache is
+    trusted only after some samples have been run again. One that differs may belong to another
+    job, and is left alone. The new one goes beside it, with a number after the name.
+    """
+    dataset = prepared.dataset
+    fingerprint = _fingerprint(prepared, version)
+    facts = {"size": len(dataset), "classes": classes, "fingerprint": fingerprint.contents}
+    name = f"djs-cache-{hashing.digest(dataset._cache_revision(prepared.needed), facts)}"
+    with Scan(prepared) as scan:
+        difference = None
+        for folder in _candidates(directory, name):
+            if difference and not folder.exists():
+                warnings.warn(
+                    f"{difference}; building a new cache in {folder}. If the old one is damaged "
+                    "or no longer used, delete it",
+                    stacklevel=3,
+                )
+            built = atomic.build_once(folder, lambda empty: _fill(empty, prepared, scan, facts))
+            cache = Cache(folder, fingerprint)
+            difference = None if built else _difference(cache, folder, prepared, scan)
+            if difference is None:
+                return cache
+    raise AssertionError("the candidates never end")
+
+
+def _fingerprint(prepared: PreparedDataset, version: str | int | None) -> Fingerprint:
+    """Identifies the cache's rows. Existing caches are named after `contents`."""
+    dataset, graph = prepared.dataset, prepared.graph
+    source = dataset._state_fingerprint()
+    made_by: list[Any] = [len(dataset), graph.names, graph.passed, graph.signature]
+    if graph.computed:
+        from dali_jax_sharding.dali import tracing
+
+        made_by.append(tracing.keyword_inputs(prepared.transform, prepared.fields))
+    recipe = source.recipe if version is None else (*source.recipe, f"version {version!r}")
+    if prepared.nested or any(field.text for field in prepared.needed.values()):
+        recipe = (*recipe, f"fields {hashing.digest(list(graph.paths.values()))}")
+    if recipe:
+        made_by.append(recipe)
+    check = source.check
+    if check is None and (source.contents is None or recipe):
+        # A user's code makes the samples. A cache is a fixed draw of them, so they can be compared.
+        check = digests.hash_some(dataset, prepared.needed)
+    aliases = tuple(hashing.digest(alias, made_by) for alias in source.aliases)
+    return Fingerprint(hashing.digest(source.contents, made_by), check, recipe, aliases)
+
+
+def _candidates(directory: pathlib.Path, name: str) -> Iterator[pathlib.Path]:
+    """Yields the caches of this name that exist, and then names for new ones."""
+    listed = sorted(directory.glob(f"{name}*"))
+    existing = [path for path in listed if re.fullmatch(rf"{name}(-\d+)?", path.name)]
+    yield from existing
+    for number in itertools.count(1):
+        if (folder := directory / (name if number == 1 else f"{name}-{number}")) not in existing:
+            yield folder
+
+
+def _fill(
+    folder: pathlib.Path, prepared: PreparedDataset, scan: Scan, facts: dict[str, Any]
+) -> None:
+    def batches() -> Iterator[Outputs]:
+        with Progress("Caching", len(prepared.dataset)) as progress:
+            for block in scan.blocks():
+                yield scan.transformer.outputs(block)
+                progress.advance(len(block))
+
+    paths = prepared.graph.paths
+    cache_writer.write(folder, paths, batches(), lambda: scan.transformer.layouts, facts)
+
+
+def _difference(
+    cache: Cache, folder: pathlib.Path, prepared: PreparedDataset, scan: Scan
+) -> str | None:
+    """Runs some samples again, and says which one the cache does not hold."""
+    dataset, fields = prepared.dataset, cache._sample_fields()
+    if len(cache) != len(dataset) or tuple(fields) != prepared.graph.names:
+        raise cache_reader.damaged(
+            folder, f"it has {len(cache)} samples of the fields {list(fields)}"
+        )
+    for index in rows.spread(len(dataset), _SPOT_CHECKS).tolist():
+        block = scan.read(index, index + 1)
+        fresh: Any = scan.transformer.attempt(block)
+        if isinstance(fresh, Fault):  # the source is no longer needed, and may have been moved
+            continue
+        stored = cache._read_samples(block.indices, fields, outside_load(block.indices)).columns
+        for name in fields:
+            old, new = (cache_writer.stored_form(one[name][0]) for one in (stored, fresh))
+            if (old.dtype, old.shape, old.tobytes()) != (new.dtype, new.shape, new.tobytes()):
+                return (
+                    f"{name!r} of {dataset._sample_name(index)} is not what the cache in "
+                    f"{folder} holds"
+                )
+    return None

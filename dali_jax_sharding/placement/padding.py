@@ -1,0 +1,179 @@
+"""`pad_to`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dali_jax_sharding._util import arguments, compat
+from dali_jax_sharding.errors import DataError
+from dali_jax_sharding.placement import buffers
+from dali_jax_sharding.placement.buffers import DeviceRows, Rows
+from dali_jax_sharding.placement.collate import Collate
+from dali_jax_sharding.placement.geometry import Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class PadTo(Collate):
+    """See `pad_to`."""
+
+    lengths: tuple[int, ...]
+    value: float
+    lengths_as: str | None
+    axis: int = 0
+    truncate: bool = False
+
+    def bad_sample(self, name: str, rows: Rows) -> str | None:
+        if self.truncate:
+            return None
+        shapes = [rows.shape[1:]] if isinstance(rows, np.ndarray) else buffers.sample_shapes(rows)
+        longest = max((s[self.axis] for s in shapes if -len(s) <= self.axis < len(s)), default=0)
+        if longest <= self.lengths[-1]:
+            return None
+        return (
+            f"a sample of {name!r} has length {longest}, but the longest in pad_to is "
+            f"{self.lengths[-1]}; list a longer one, or pass truncate=True"
+        )
+
+    def __call__(self, name: str, blocks: Sequence[Rows], layout: str) -> dict[str, list[Rows]]:
+        shapes = [buffers.sample_shapes(rows) for rows in blocks]
+        sample = self._padded_shape(name, {shape for block in shapes for shape in block})
+        axis = self.axis % len(sample)
+        if any(shape[axis] > sample[axis] for block in shapes for shape in block):
+            for rows in blocks:
+                if problem := self.bad_sample(name, rows):
+                    raise DataError(problem)
+        fill = self._fill(name, buffers.dtype_of(blocks[0]))
+        outputs: dict[str, list[Rows]] = {name: [_pad(rows, sample, axis, fill) for rows in blocks]}
+        if self.lengths_as:
+            own = [np.array([shape[axis] for shape in block], np.int32) for block in shapes]
+            outputs[self.lengths_as] = [np.minimum(lengths, sample[axis]) for lengths in own]
+        return outputs
+
+    def _padded_shape(self, name: str, distinct: set[Shape]) -> Shape:
+        ranks = {len(shape) for shape in distinct}
+        if len(ranks) == 1 and -min(ranks) <= self.axis < min(ranks):
+            axis = self.axis % min(ranks)
+            # A sample of length 0 has no values, so its other axes need not be known.
+            others = {(shape[:axis], shape[axis + 1 :]) for shape in distinct if shape[axis]}
+            if len(others) <= 1:
+                before, after = max(others or {(s[:axis], s[axis + 1 :]) for s in distinct})
+                longest = min(max(shape[axis] for shape in distinct), self.lengths[-1])
+                return (*before, next(n for n in self.lengths if n >= longest), *after)
+        raise DataError(
+            f"pad_to pads axis {self.axis}, so the samples of {name!r} need that axis and must "
+            f"agree on the others; their shapes include {sorted(distinct)[:4]}"
+        )
+
+    def _fill(self, name: str, dtype: np.dtype) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            fill = np.asarray(self.value).astype(dtype)
+        if dtype.kind in "biu" and fill.item() != self.value:
+            raise DataError(
+                f"pad_to(value={self.value}) does not fit {name!r}, which is {dtype}; "
+                "choose another value, or cast the output"
+            )
+        return fill
+
+
+def _pad(rows: Rows, sample: Shape, axis: int, fill: np.ndarray) -> Rows:
+    """Pads or cuts each row along `axis`, to the shape `sample`."""
+    if isinstance(rows, DeviceRows):
+        return _pad_on_device(rows, sample, axis, fill)
+    if isinstance(rows, jax.Array):
+        with compat.enable_x64(True):
+            widths = [
+                (0, 0, 0),
+                *((0, new - old, 0) for new, old in zip(sample, rows.shape[1:], strict=True)),
+            ]
+            return jax.lax.pad(rows, fill, widths)  # a negative width cuts
+    padded = buffers.aligned_empty((len(rows), *sample), fill.dtype)
+    for target, row in zip(padded, rows, strict=True):
+        if axis:
+            target, row = target.swapaxes(0, axis), row.swapaxes(0, axis)
+        if len(row):
+            target[: len(row)] = row[: len(target)]
+        target[len(row) :] = fill
+    return padded
+
+
+def _pad_on_device(rows: DeviceRows, sample: Shape, axis: int, fill: np.ndarray) -> jax.Array:
+    """Padding each row with JAX would compile once for each length, so DALI copies the rows.
+
+    It copies each to the start of a row of a new array, before anything else can see that. This
+    is the result, unless the rows must be cut or the padding lies between their values.
+    """
+    lengths = np.array([shape[axis] for shape in rows.shapes], np.int32)
+    outer, inner = math.prod(sample[:axis]), math.prod(sample[axis + 1 :])
+    room = sample[axis]
+    while room < lengths.max():  # doubling keeps the number of compiled shapes small
+        room *= 2
+    direct = outer == 1 and room == sample[axis]
+    shape = (len(rows), *sample) if direct else (len(rows), outer * room, inner)
+    with compat.enable_x64(True):
+        device = buffers.from_dlpack(rows.export_row(0)).device
+        fresh: jax.Array = jnp.full(shape, fill, device=device).block_until_ready()
+        for i in np.flatnonzero(lengths).tolist():
+            rows.copy_row(i, fresh.unsafe_buffer_pointer() + i * (fresh.nbytes // len(rows)))
+        return fresh if direct else _spread(fresh, lengths, fill, outer, sample[axis], sample)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _spread(
+    packed: jax.Array, lengths: jax.Array, fill: jax.Array, outer: int, length: int, sample: Shape
+) -> jax.Array:
+    """Lays out rows that each hold `outer` runs of their own length, in runs of `length`."""
+    own, place = lengths[:, None, None], jnp.arange(length)
+    source = (jnp.arange(outer)[:, None] * own + place).reshape(len(packed), -1, 1)
+    runs = jnp.take_along_axis(packed, source, axis=1, mode="clip")
+    runs = runs.reshape(len(packed), outer, length, -1)
+    return jnp.where((place < own)[..., None], runs, fill).reshape(len(packed), *sample)
+
+
+def pad_to(
+    lengths: int | Iterable[int],
+    value: float = 0,
+    lengths_as: str | None = None,
+    *,
+    axis: int = 0,
+    truncate: bool = False,
+) -> PadTo:
+    """Pads one axis of each sample to the smallest listed length that fits the global batch.
+
+    A jitted step compiles once for each length that occurs. Across processes only one length is
+    allowed.
+
+    Args:
+        lengths: one length, or several.
+        value: what to pad with.
+        lengths_as: the name of an added int32 output with each sample's own length, after any cut.
+        axis: the axis of a sample that is padded. The samples must agree on the others.
+        truncate: whether to cut a sample that is longer than all the lengths. Otherwise it is a
+            bad sample.
+
+    Example:
+        >>> import dali_jax_sharding as djs
+        >>> pad = djs.pad_to(3, lengths_as="n", truncate=True)
+        >>> batch = next(djs.load({"x": [[7], [1, 2, 3, 4]]}, batch_size=2, collate={"x": pad}))
+        >>> batch["x"].tolist(), batch["n"].tolist()
+        ([[7, 0, 0], [1, 2, 3]], [1, 3])
+    """
+    listed = list(lengths) if isinstance(lengths, Iterable) else [lengths]
+    if not listed:
+        raise ValueError("pad_to needs at least one length")
+    if not isinstance(value, int | float | np.number):
+        raise TypeError(f"pad_to's value must be a number, got {value!r}")
+    if lengths_as is not None and not (isinstance(lengths_as, str) and lengths_as):
+        raise TypeError(f"lengths_as must be the name of an output, got {lengths_as!r}")
+    checked = {arguments.integer("a length", length, least=1) for length in listed}
+    return PadTo(
+        tuple(sorted(checked)),
+        value,
+        lengths_as,
+        arguments.integer("axis", axis, least=-32),
+        bool(truncate),
+    )
