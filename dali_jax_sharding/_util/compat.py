@@ -1,21 +1,27 @@
-"""Every difference between JAX releases, and every use of JAX's private modules."""
+"""Every difference between JAX releases, and every use of JAX's private names.
+
+The rest of the package is written as if there were one JAX. `tests/test_compat.py` has a contract
+test for each name here, so a release that changes one fails there first.
+"""
 
 import contextlib
 import importlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import jax
 from jax._src import distributed
 from jax._src import mesh as mesh_lib
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-# jaxlib's device class has no stubs that hold across releases.
+# jaxlib's classes have no stubs that hold across releases. These aliases still tell the reader
+# what is meant.
 Device = Any
+TreeDef = Any
 
 
 def _first(*candidates: str) -> Any:
-    """Returns the first of the dotted names that this JAX has."""
+    """Returns the first of the dotted names that this JAX has. List the newest name first."""
     for candidate in candidates:
         module, _, name = candidate.rpartition(".")
         with contextlib.suppress(ImportError, AttributeError):
@@ -23,9 +29,13 @@ def _first(*candidates: str) -> Any:
     raise ImportError(f"JAX {jax.__version__} has none of {candidates}; use JAX 0.6.2 or later")
 
 
-enable_x64 = _first("jax.enable_x64", "jax.experimental.enable_x64")
-reshard = _first("jax.sharding.reshard", "jax.experimental.shard.reshard")
-single_device_sharding = _first(
+enable_x64: Callable[[bool], contextlib.AbstractContextManager[None]] = _first(
+    "jax.enable_x64", "jax.experimental.enable_x64"
+)
+reshard: Callable[[jax.Array, NamedSharding], jax.Array] = _first(
+    "jax.sharding.reshard", "jax.experimental.shard.reshard"
+)
+single_device_sharding: Callable[[Device], Sharding] = _first(
     "jax.sharding.make_single_device_sharding", "jax.sharding.SingleDeviceSharding"
 )
 
@@ -35,13 +45,24 @@ def x64_enabled() -> bool:
     return jax.dtypes.canonicalize_dtype("int64") == "int64"
 
 
+def is_tracer(value: object) -> bool:
+    """Says whether a value stands for an array inside `jit`, `grad` or another transform."""
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_sharding_type_error(error: BaseException) -> bool:
+    """Says whether an operation failed to infer its result's sharding on Explicit axes."""
+    # JAX does not export this class. Matching the name keeps working if the class moves.
+    return type(error).__name__ == "ShardingTypeError"
+
+
 @contextlib.contextmanager
 def use_mesh(mesh: Mesh | None) -> Iterator[None]:
-    """Sets this thread's mesh for a while. None clears it."""
+    """Sets this thread's mesh inside a `with` block. None clears it."""
     if hasattr(jax, "set_mesh"):
         with jax.set_mesh(mesh):
             yield
-    else:
+    else:  # JAX 0.6 has a plain setter, which returns the mesh that it replaces
         set_mesh = _first("jax.sharding.set_mesh")
         previous = set_mesh(mesh)
         try:
@@ -61,13 +82,17 @@ def use_mesh_in_trace(mesh: Mesh) -> Iterator[None]:
 
 
 def context_mesh() -> Mesh | None:
-    """Returns the mesh that `jax.set_mesh` set on this thread."""
+    """Returns the mesh that `jax.set_mesh` set on this thread, or None."""
     mesh = mesh_lib.get_concrete_mesh()
+    # With no mesh set, JAX 0.6 returns None and later releases return an empty mesh.
     return None if mesh is None or mesh.empty else mesh
 
 
 def without_mesh() -> contextlib.AbstractContextManager[None]:
-    """Clears this thread's mesh, under which operations on one device's array raise."""
+    """Clears this thread's mesh inside a `with` block.
+
+    While a mesh is set, even `reshape` raises on an array that is on a single device.
+    """
     return contextlib.nullcontext() if context_mesh() is None else use_mesh(None)
 
 
@@ -76,6 +101,7 @@ def fit_to_rank(sharding: Sharding, rank: int) -> Sharding:
     if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:
         spec = PartitionSpec(*tuple(sharding.spec)[:rank])
         return NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
+    # Only JAX 0.6 has this class. Unlike a spec, it needs exactly one axis for each of the array's.
     if type(sharding).__name__ == "PositionalSharding":
         positional: Any = sharding
         extra = rank - len(positional.shape)
@@ -86,6 +112,35 @@ def fit_to_rank(sharding: Sharding, rank: int) -> Sharding:
     return sharding
 
 
-def coordination_client() -> Any:
-    """Returns the key-value store of `jax.distributed`, or None outside a distributed job."""
+def shard_rows(shard: jax.Shard, array: jax.Array) -> range:
+    """Returns the positions along `array`'s first axis that one of its shards holds."""
+    assert shard.index is not None
+    index: int | slice = shard.index[0]
+    # In older releases, the shards of `pmap`'s results have an integer here, not a slice.
+    return range(index, index + 1) if isinstance(index, int) else range(len(array))[index]
+
+
+def shard_lacks_stack_axis(shard: jax.Shard, stack: jax.Array) -> bool:
+    """Says whether a shard of an `(n, ...)` pmap stack has the shape `(...)`, not `(1, ...)`.
+
+    Older releases make such stacks, depending on their `jax_pmap_no_rank_reduction` option.
+    """
+    return shard.data.shape == stack.shape[1:]
+
+
+class KeyValueStore(Protocol):
+    """The part of `jax.distributed`'s private client that this package uses."""
+
+    def key_value_set(self, key: str, value: str, /) -> None:
+        """Publishes a value to all processes. Each key can be set once."""
+
+    def key_value_dir_get(self, folder: str, /) -> list[tuple[str, str]]:
+        """Lists the keys under a folder with their values, without waiting for any."""
+
+
+def coordination_client() -> KeyValueStore | Any:
+    """Returns the key-value store of `jax.distributed`, or None outside a distributed job.
+
+    The type says `Any` for None, so that a caller who knows of other processes need not check.
+    """
     return distributed.global_state.client

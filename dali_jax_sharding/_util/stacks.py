@@ -1,4 +1,7 @@
-"""The sharding of a pmap stack, which the loader and the pmap conversions share."""
+"""The sharding of a pmap stack, which the loader and the pmap conversions share.
+
+A stack is an `(n, ...)` array whose slice i is on device i, as `jax.pmap` takes and returns it.
+"""
 
 from collections.abc import Sequence
 
@@ -10,7 +13,10 @@ from dali_jax_sharding._util.compat import Device
 
 
 def stack_sharding(devices: Sequence[Device]) -> NamedSharding:
-    """Shards axis 0 over `devices`, in the one form that `jax.pmap` takes with no transfer."""
+    """Shards axis 0 over `devices`, so that `jax.pmap` takes the array with no transfer.
+
+    That needs a one-dimensional mesh with an Auto axis, in the order of `pmap`'s own devices.
+    """
     devices = list(devices.flat if isinstance(devices, np.ndarray) else devices)
     local = {
         device

@@ -63,7 +63,7 @@ def _constrain_leaf(leaf: Any, wanted: Sharding | PartitionSpec | None, *, share
         wanted = compat.fit_to_rank(wanted, leaf.ndim)
     if not isinstance(wanted, NamedSharding):
         return jax.lax.with_sharding_constraint(leaf, wanted)
-    if not isinstance(leaf, jax.core.Tracer) and isinstance(wanted.mesh, jax.sharding.Mesh):
+    if not compat.is_tracer(leaf) and isinstance(wanted.mesh, jax.sharding.Mesh):
         return jax.device_put(leaf, wanted)
     # `reshard` acts on Explicit axes alone, and `with_sharding_constraint` on Auto axes alone.
     if (explicit := _only(wanted, AxisType.Explicit)) is not None:
@@ -74,7 +74,7 @@ def _constrain_leaf(leaf: Any, wanted: Sharding | PartitionSpec | None, *, share
 
 
 def _mesh_for(leaf: Any) -> Any:
-    if isinstance(leaf, jax.core.Tracer):
+    if compat.is_tracer(leaf):
         meshes = [jax.sharding.get_abstract_mesh(), jax.typeof(leaf).sharding.mesh]
     else:
         own = getattr(getattr(leaf, "sharding", None), "mesh", None)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from dali_jax_sharding._util import arguments
+from dali_jax_sharding._util import arguments, compat
 from dali_jax_sharding.train import trees
 from dali_jax_sharding.train.constraints import constrain
 
@@ -55,7 +55,7 @@ def microbatches(batch: Any, k: int) -> Any:
         name = trees.join(keys) or "the batch"
         if not jnp.ndim(leaf):
             raise ValueError(f"{name} has no rows to split; keep scalars out of the batch")
-        traced = isinstance(leaf, jax.core.Tracer)
+        traced = compat.is_tracer(leaf)
         sharding = getattr(jax.typeof(leaf) if traced else leaf, "sharding", None)
         rows = sharding.shard_shape(leaf.shape)[0] if sharding else len(leaf)
         if rows % k:

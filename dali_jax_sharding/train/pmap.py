@@ -45,9 +45,9 @@ def from_pmap(tree: Any, sharding: Sharding | None = None) -> Any:
         _require_stack(name, leaf)
         leaf = jnp.asarray(leaf)
         shape = (len(leaf) * leaf.shape[1], *leaf.shape[2:]) if leaf.ndim > 1 else leaf.shape
-        shards = sorted(leaf.addressable_shards, key=lambda shard: _span(shard.index[0], leaf)[0])
+        shards = sorted(leaf.addressable_shards, key=lambda s: compat.shard_rows(s, leaf)[0])
         rows = stacks.stack_sharding([shard.device for shard in shards])
-        if all(_span(shard.index[0], leaf) == range(i, i + 1) for i, shard in enumerate(shards)):
+        if all(compat.shard_rows(s, leaf) == range(i, i + 1) for i, s in enumerate(shards)):
             slices = [s.data.reshape(shape[0] // len(shards), *shape[1:]) for s in shards]
             joined: jax.Array = jax.make_array_from_single_device_arrays(shape, rows, slices)
         else:
@@ -80,8 +80,8 @@ def unreplicate(tree: Any) -> Any:
         _require_stack(name, leaf)
         if not isinstance(leaf, jax.Array):
             return leaf[0]
-        shard = min(leaf.addressable_shards, key=lambda shard: _span(shard.index[0], leaf)[0])
-        if shard.data.shape == leaf.shape[1:]:  # older releases' stacks have no axis in a shard
+        shard = min(leaf.addressable_shards, key=lambda s: compat.shard_rows(s, leaf)[0])
+        if compat.shard_lacks_stack_axis(shard, leaf):
             return shard.data.copy()
         data = shard.data if shard.data.shape[1:] == leaf.shape[1:] else _whole(leaf)
         return _first_slice(data)
@@ -105,10 +105,6 @@ def _stack_sharding(devices: Sequence[Device] | None) -> NamedSharding:
 def _require_stack(name: str, leaf: Any) -> None:
     if not np.ndim(leaf):
         raise ValueError(f"{name} is a scalar, not a stack with one slice per device")
-
-
-def _span(index: int | slice, leaf: jax.Array) -> range:
-    return range(index, index + 1) if isinstance(index, int) else range(len(leaf))[index]
 
 
 def _move(leaf: Any, sharding: Sharding) -> jax.Array:

@@ -123,7 +123,7 @@ class Step:
             key = (fixed, tuple(live), treedef, _traits(leaves, exact=True), compat.context_mesh())
             program = self._find(key, graph)
             if program is None:
-                if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves + others):
+                if any(map(compat.is_tracer, leaves + others)):
                     raise _InsideTransform("a step cannot be lowered inside a JAX transform")
                 if nested := [i for i, state in enumerate(pure) if packing.holds_nnx(state)]:
                     live = sorted(live + nested)
@@ -185,7 +185,7 @@ def _noting(function: Callable[..., Any], call: _Call) -> Any:
     try:
         return function(call.arrays, call.donated, call.kept)
     except Exception as error:
-        if type(error).__name__ == "ShardingTypeError":
+        if compat.is_sharding_type_error(error):
             error.add_note(
                 "This mesh has Explicit axes, on which every operation must say how its result "
                 "is sharded. To leave that to the compiler, build the mesh with "
