@@ -24,4 +24,4 @@ from dali_jax_sharding.train.pmap import to_pmap as to_pmap
 from dali_jax_sharding.train.pmap import unreplicate as unreplicate
 from dali_jax_sharding.train.shardings import fsdp as fsdp
 from dali_jax_sharding.train.shardings import state_shardings as state_shardings
-from dali_jax_sharding.train.step import jit_step as jit_step
+from dali_jax_sharding.train.step.wrapper import jit_step as jit_step

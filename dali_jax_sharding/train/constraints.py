@@ -6,7 +6,7 @@ import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, Sharding
 
 from dali_jax_sharding._util import compat
-from dali_jax_sharding.train import frameworks, packing, trees
+from dali_jax_sharding.train import nnx_state, trees
 
 
 def constrain(tree: Any, shardings: Any) -> Any:
@@ -31,7 +31,7 @@ def constrain(tree: Any, shardings: Any) -> Any:
     for keys, leaf in trees.named_leaves(tree):
         prefix = next((keys[:n] for n in range(len(keys) + 1) if keys[:n] in wanted), None)
         unused.discard(prefix)
-        if frameworks.is_array(leaf):
+        if trees.is_array(leaf):
             if prefix is None:
                 raise ValueError(
                     f"shardings has no entry for {trees.join(keys)!r}; add one, or None"
@@ -46,7 +46,7 @@ def constrain(tree: Any, shardings: Any) -> Any:
         raise ValueError(
             f"shardings has an entry for {trees.join(min(unused))!r}, but tree has none"
         )
-    return packing.retie(tree, jax.tree.unflatten(jax.tree.structure(tree), leaves))
+    return nnx_state.restore_sharing(tree, jax.tree.unflatten(jax.tree.structure(tree), leaves))
 
 
 def _is_entry(node: Any) -> bool:

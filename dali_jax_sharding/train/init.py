@@ -8,9 +8,9 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from dali_jax_sharding._util import compat
-from dali_jax_sharding.train import frameworks, packing
-from dali_jax_sharding.train.packing import Form
+from dali_jax_sharding.train import frameworks, nnx_state, trees
 from dali_jax_sharding.train.shardings import Rule, leaf_shardings, require_mesh
+from dali_jax_sharding.train.skeleton import Skeleton
 
 
 @dataclasses.dataclass
@@ -18,7 +18,7 @@ class _Traced:
     """What tracing the user's function showed."""
 
     graph: Any
-    form: Form
+    skeleton: Skeleton
 
 
 def init_state(fn: Callable[..., Any], *args: Any, mesh: Mesh, rules: Iterable[Rule] = ()) -> Any:
@@ -32,30 +32,32 @@ def init_state(fn: Callable[..., Any], *args: Any, mesh: Mesh, rules: Iterable[R
     # Annotated initialisers fail on Explicit axes. The arrays are relabelled afterwards, for free.
     auto = Mesh(mesh.devices, mesh.axis_names)
     leaves, treedef = jax.tree.flatten(args)
-    given = Form(treedef, tuple((i, x) for i, x in enumerate(leaves) if not frameworks.is_array(x)))
+    given = Skeleton(treedef, tuple((i, x) for i, x in enumerate(leaves) if not trees.is_array(x)))
     traces: list[_Traced] = []
 
     @jax.jit
     def create(arrays: list[Any]) -> list[Any]:
-        with frameworks.unsharded_creation():
-            state = fn(*given.tree(arrays))
-        graph, (pure,) = packing.split([state], [0] if packing.holds_nnx(state) else [])
-        traces.append(_Traced(graph, Form.of(pure)))
-        arrays = traces[-1].form.arrays(jax.tree.leaves(pure))
+        with frameworks.without_eager_sharding():
+            state = fn(*given.fill(arrays))
+        graph, (pure,) = nnx_state.split([state], [0] if nnx_state.holds_nnx(state) else [])
+        traces.append(_Traced(graph, Skeleton.of(pure)))
+        arrays = traces[-1].skeleton.select(jax.tree.leaves(pure))
         return [_strongly_typed(array) for array in arrays]
 
     with compat.use_mesh(None):
-        inputs = [_onto(auto, array) for array in given.arrays(leaves)]
+        inputs = [_onto(auto, array) for array in given.select(leaves)]
     with compat.use_mesh(auto):
         shapes = jax.eval_shape(create, inputs)
-        form = traces[-1].form
-        shardings = form.arrays(leaf_shardings(form.tree(shapes), auto, rules, given.tree(inputs)))
+        skeleton = traces[-1].skeleton
+        shardings = skeleton.select(
+            leaf_shardings(skeleton.fill(shapes), auto, rules, given.fill(inputs))
+        )
         arrays = jax.jit(create, out_shardings=shardings)(inputs)
     if mesh != auto:
         with compat.use_mesh(None):
             arrays = [_onto(mesh, array) for array in arrays]
     graph = traces[-1].graph
-    return packing.merge(graph, [form.tree(arrays)], [] if graph is None else [0])[0]
+    return nnx_state.merge(graph, [skeleton.fill(arrays)], [] if graph is None else [0])[0]
 
 
 def _strongly_typed(value: Any) -> jax.Array:

@@ -11,8 +11,8 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from dali_jax_sharding._util import compat, stacks
 from dali_jax_sharding._util.compat import Device
-from dali_jax_sharding.train import packing, trees
-from dali_jax_sharding.train.packing import Form
+from dali_jax_sharding.train import nnx_state, trees
+from dali_jax_sharding.train.skeleton import Skeleton
 
 
 def to_pmap(tree: Any, devices: Sequence[Device] | None = None) -> Any:
@@ -91,11 +91,11 @@ def unreplicate(tree: Any) -> Any:
 
 def _map(convert: Callable[[str, Any], Any], tree: Any) -> Any:
     """Converts the arrays and numbers of a tree."""
-    form = Form.of(tree)
-    named = form.arrays(trees.named_leaves(tree))
+    skeleton = Skeleton.of(tree)
+    named = skeleton.select(trees.named_leaves(tree))
     with compat.without_mesh():
         arrays = [convert(trees.join(keys) or "the array", leaf) for keys, leaf in named]
-    return packing.retie(tree, form.tree(arrays))
+    return nnx_state.restore_sharing(tree, skeleton.fill(arrays))
 
 
 def _stack_sharding(devices: Sequence[Device] | None) -> NamedSharding:

@@ -156,7 +156,7 @@ def leaf_shardings(
     leaves = [
         _Leaf(
             keys,
-            np.shape(value) if frameworks.is_array(value) else (),
+            np.shape(value) if trees.is_array(value) else (),
             None if box is None else frameworks.annotation(box, mesh.axis_names),
             optimizer is not None,
         )
@@ -171,7 +171,7 @@ def leaf_shardings(
     matched: set[int] = set()
     shardings: list[NamedSharding | None] = []
     for leaf, (_, value) in zip(leaves, named, strict=True):
-        if not frameworks.is_traceable(value):
+        if not trees.is_traceable(value):
             shardings.append(None)
             continue
         owner = own.owner(leaf) or others.owner(leaf) if leaf.in_optimizer else None

@@ -10,18 +10,21 @@ from jax.sharding import Mesh, NamedSharding
 from dali_jax_sharding._util import compat
 
 
-def common_mesh(given: Mesh | None, leaves: Iterable[tuple[str, Any]]) -> Mesh | None:
-    """Returns the one mesh that the named leaves are on, else the one that `set_mesh` set."""
-    mesh, witness = given, "the mesh argument"
+def common_mesh(given: Mesh | None, leaves: Iterable[tuple[str, object]]) -> Mesh | None:
+    """Returns the mesh of a step: `given`, else that of the leaves, else that of `jax.set_mesh`.
+
+    Raises a `ValueError` with the leaves' names if they, or `given`, are not all on one mesh.
+    """
+    mesh, source = given, "the mesh argument"
     for name, leaf in leaves:
         sharding = getattr(leaf, "sharding", None)
         if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, Mesh):
-            continue
+            continue  # on no mesh, or on an abstract one, which has no devices
         if mesh is None:
-            mesh, witness = sharding.mesh, repr(name)
+            mesh, source = sharding.mesh, repr(name)
         elif sharding.mesh != mesh:
             raise ValueError(
-                f"{name!r} is on {_describe(sharding.mesh)}, but {witness} is on "
+                f"{name!r} is on {_describe(sharding.mesh)}, but {source} is on "
                 f"{_describe(mesh)}; build the state and the batches on one mesh"
             )
     return compat.context_mesh() if mesh is None else mesh
@@ -32,21 +35,24 @@ def _describe(mesh: Mesh) -> str:
     return f"the {types} mesh {dict(mesh.shape)} of devices {mesh.device_ids.ravel().tolist()}"
 
 
-def is_placed(leaf: Any) -> bool:
-    """Says whether a leaf has a sharding to keep. Being on a single device does not count."""
+def is_placed(leaf: object) -> bool:
+    """Says whether a leaf has a sharding to keep.
+
+    Being on a single device does not count, since that is where JAX puts an array by default.
+    """
     sharding = getattr(leaf, "sharding", None)
     if isinstance(sharding, NamedSharding):
         return isinstance(sharding.mesh, Mesh)
     return sharding is not None and len(sharding.device_set) > 1
 
 
-def place(leaves: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
-    """Puts each leaf that has a sharding in `shardings` there."""
+def place(leaves: Sequence[Any], shardings: Sequence[NamedSharding | None]) -> list[Any]:
+    """Gives each leaf its sharding, or leaves it alone where that is None."""
     placed = []
     for leaf, sharding in zip(leaves, shardings, strict=True):
         if sharding is None:
             placed.append(leaf)
-        elif isinstance(leaf, jax.ShapeDtypeStruct):
+        elif isinstance(leaf, jax.ShapeDtypeStruct):  # from `lower`
             placed.append(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding))
         else:
             placed.append(_put(leaf, sharding))
@@ -55,10 +61,12 @@ def place(leaves: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
 
 def _put(leaf: Any, sharding: NamedSharding) -> jax.Array:
     if not isinstance(leaf, jax.Array) or jax.typeof(leaf).weak_type:
-        # A weak type would become a strong one in the first step, and compile it twice.
+        # A Python number is weakly typed, and would come back from the first step with a strong
+        # type. The second step would then compile again.
         leaf = np.array(leaf, jax.dtypes.result_type(leaf))
     if sharding.is_fully_addressable:
         return jax.device_put(leaf, sharding)
+    # The mesh spans processes, so the value goes through NumPy, which cannot hold a typed key.
     with compat.without_mesh():
         if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             data = _put(jax.random.key_data(leaf), sharding)

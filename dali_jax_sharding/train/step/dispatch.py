@@ -1,0 +1,165 @@
+"""What happens on every call of a step: find its specialization, donate safely, and run it."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from dali_jax_sharding._util import compat
+from dali_jax_sharding.train import frameworks, nnx_state, trees
+from dali_jax_sharding.train.frameworks import GraphDef
+from dali_jax_sharding.train.step import checks, donation, placing
+from dali_jax_sharding.train.step.specialization import Specialization, StepOptions
+from dali_jax_sharding.train.step.split_cache import SplitCache
+from dali_jax_sharding.train.trees import PyTree
+
+_MAX_SPECIALIZATIONS = 256  # a static argument that keeps changing must not fill the memory
+
+_Output = TypeVar("_Output")
+_sharding_of = operator.attrgetter("sharding")
+
+
+class InsideTransformError(TypeError):
+    """The arguments are being traced by `jit`, `grad` or the like."""
+
+
+@dataclasses.dataclass(slots=True)
+class PreparedCall:
+    """The arguments of one call, in the form that its specialization's jitted function takes.
+
+    Attributes:
+        specialization: the one that fits these arguments.
+        states: the states as the caller gave them.
+        pure: the states after the split. It has the NNX objects' own variables, to write to.
+        arrays: the states' arrays, all placed.
+        donated: the other arguments that are donated.
+        kept: the other arguments that are neither donated nor static.
+    """
+
+    specialization: Specialization
+    states: tuple[PyTree, ...]
+    pure: tuple[PyTree, ...]
+    arrays: list[Any]
+    donated: list[PyTree]
+    kept: list[PyTree]
+
+    def pass_to(self, function: Callable[..., _Output]) -> _Output:
+        """Calls the jitted function, its `lower`, or its executable, with these arguments."""
+        try:
+            return function(self.arrays, self.donated, self.kept)
+        except Exception as error:
+            # `jax.make_mesh` gives Explicit axes in newer releases, so a user may not have asked.
+            if compat.is_sharding_type_error(error):
+                error.add_note(
+                    "This mesh has Explicit axes, on which every operation must say how its "
+                    "result is sharded. To leave that to the compiler, build the mesh with "
+                    "axis_types=(jax.sharding.AxisType.Auto,) * the number of axes."
+                )
+            raise
+
+
+class Dispatcher:
+    """Keeps the specializations of one step, and runs each call on the right one."""
+
+    def __init__(self, options: StepOptions) -> None:
+        self._options = options
+        self._splits = SplitCache()
+        self._specializations: dict[Hashable, list[Specialization]] = {}
+
+    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PreparedCall:
+        """Flattens and places the arguments, and finds or builds their specialization."""
+        signature = self._options.signature
+        states, others = signature.sort(args, kwargs)
+        other_leaves, others_treedef = jax.tree.flatten((others.donated, others.kept))
+        others_key = (
+            tuple(others.static),
+            tuple(others.donated_slots + others.kept_slots),
+            others_treedef,
+            _leaf_keys(other_leaves, by_value=False),
+        )
+        nnx_positions = [i for i, one in enumerate(states) if frameworks.is_updated_in_place(one)]
+        graph, pure = self._splits.split(states, nnx_positions)
+        placed = pure
+        # Most calls go through this loop once. It starts again when it finds NNX objects inside a
+        # container, and after it has placed the state, because both change the key.
+        while True:
+            leaves, treedef = jax.tree.flatten(placed)
+            leaf_keys = _leaf_keys(leaves, by_value=True)
+            key = (others_key, tuple(nnx_positions), treedef, leaf_keys, compat.context_mesh())
+            specialization = self._find(key, graph)
+            if specialization is None:
+                # These checks visit every node, so they wait for a miss. Arguments that they
+                # would catch are never cached, and so always miss.
+                if any(map(compat.is_tracer, leaves + other_leaves)):
+                    raise InsideTransformError("a step cannot be lowered inside a JAX transform")
+                if nested := [i for i, state in enumerate(placed) if nnx_state.holds_nnx(state)]:
+                    nnx_positions = sorted(nnx_positions + nested)
+                    graph, pure = self._splits.split(states, nnx_positions)
+                    placed = pure
+                    continue
+                checks.check_arguments(signature, states, nnx_positions, others)
+                specialization = Specialization(self._options, graph, placed, nnx_positions, others)
+                self._add(key, specialization)
+            arrays = specialization.skeleton.select(leaves)
+            if not specialization.placements:
+                return PreparedCall(
+                    specialization, states, pure, arrays, others.donated, others.kept
+                )
+            placed = specialization.skeleton.fill(placing.place(arrays, specialization.placements))
+
+    def run(self, executable: Callable[..., Any], call: PreparedCall) -> PyTree:
+        """Runs the specialization's jitted function, or an executable compiled from it."""
+        donate = self._options.donate
+        # Comparing buffers is slow. A training loop avoids it: its state is an earlier step's
+        # output, and its batch has other shapes than the state.
+        if call.donated or (
+            donate
+            and (call.specialization.may_share_buffers or not donation.is_step_output(call.arrays))
+        ):
+            self._copy_shared_buffers(call)
+        new_arrays, result = call.pass_to(executable)
+        if donate:
+            donation.record_step_output(new_arrays)
+        return call.specialization.finish(call.states, call.pure, new_arrays, result)
+
+    def _find(self, key: Hashable, graph: GraphDef | None) -> Specialization | None:
+        try:
+            candidates = self._specializations.get(key, ())
+        except TypeError as error:
+            raise TypeError(
+                f"static arguments, and leaves that are not arrays, must be hashable: {error}"
+            ) from None
+        # The graph is not in the key, because hashing it is slow. `SplitCache` usually returns
+        # the same object as before, and then nothing needs comparing either.
+        return next((one for one in candidates if one.graph is graph or one.graph == graph), None)
+
+    def _add(self, key: Hashable, specialization: Specialization) -> None:
+        if len(self._specializations) >= _MAX_SPECIALIZATIONS:
+            self._specializations.clear()
+        self._specializations.setdefault(key, []).append(specialization)
+
+    def _copy_shared_buffers(self, call: PreparedCall) -> None:
+        donate = self._options.donate
+        donated, treedef = jax.tree.flatten((call.arrays if donate else [], call.donated))
+        kept = jax.tree.leaves(([] if donate else call.arrays, call.kept))
+        arrays, call.donated = jax.tree.unflatten(treedef, donation.copy_shared(donated, kept))
+        if donate:
+            call.arrays = arrays
+
+
+def _leaf_keys(leaves: list[Any], *, by_value: bool) -> tuple[object, ...]:
+    """Lists what each leaf adds to the cache key: its sharding or, if it has none, its type.
+
+    With `by_value`, a leaf that is not an array adds its value too. A state needs that, since
+    such a leaf may be static.
+    """
+    try:
+        return tuple(map(_sharding_of, leaves))  # the usual case, with no loop in Python
+    except AttributeError:
+        return tuple(
+            getattr(leaf, "sharding", None)
+            or (type(leaf), leaf if by_value and not trees.is_array(leaf) else None)
+            for leaf in leaves
+        )

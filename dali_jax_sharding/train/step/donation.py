@@ -1,0 +1,72 @@
+"""Makes donation safe. A buffer that is donated twice, or donated and read, can crash JAX.
+
+Sharing is common: after `ema = params` or `nnx.clone(model)`, two states have the same buffers.
+Even two different `jax.Array`s can, after a `device_put` that had nothing to move. So buffers are
+compared by their addresses.
+"""
+
+import collections
+import operator
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from dali_jax_sharding._util.compat import Device
+
+# The outputs of a step are distinct buffers, so a state that comes straight back needs no check.
+# A few are remembered, for loops that alternate between steps. The references are weak, so that
+# a state's memory is freed when the user drops it.
+_recent: collections.deque[list["weakref.ref[jax.Array]"]] = collections.deque(maxlen=8)
+
+
+def record_step_output(arrays: Sequence[jax.Array]) -> None:
+    _recent.appendleft(list(map(weakref.ref, arrays)))
+
+
+def is_step_output(arrays: Sequence[object]) -> bool:
+    """Says whether these are the very arrays that a recent step returned, in the same order."""
+    return any(
+        len(refs) == len(arrays) and all(map(operator.is_, map(operator.call, refs), arrays))
+        for refs in tuple(_recent)  # a copy, since another thread may add to it
+    )
+
+
+def could_share(some: Sequence[object], others: Sequence[object]) -> bool:
+    """Says whether shapes allow an array in `some` to share a buffer with one in `others`."""
+    shapes = {_shard_shape(x) for x in some if isinstance(x, jax.Array)}
+    return any(isinstance(x, jax.Array) and _shard_shape(x) in shapes for x in others)
+
+
+def copy_shared(donated: Sequence[Any], kept: Sequence[Any]) -> list[Any]:
+    """Returns `donated`, with a copy of each array whose buffer a kept or earlier one also uses."""
+    arrays = [x for x in (*kept, *donated) if isinstance(x, jax.Array)]
+    # Asking for an address may wait for the array to be computed, so ask only where a donated
+    # array and another one have shards of the same shape.
+    counts = collections.Counter(map(_shard_shape, arrays))
+    donated_shapes = {_shard_shape(x) for x in donated if isinstance(x, jax.Array)}
+    suspect = {shape for shape in donated_shapes if counts[shape] > 1}
+    seen: set[tuple[Device, int]] = set()
+    result = []
+    for i, array in enumerate((*kept, *donated)):
+        if isinstance(array, jax.Array) and _shard_shape(array) in suspect:
+            addresses = _addresses(array)
+            if i >= len(kept) and not seen.isdisjoint(addresses):
+                array = array.copy()
+            seen.update(addresses)
+        result.append(array)
+    return result[len(kept) :]
+
+
+def _shard_shape(array: jax.Array) -> tuple[int, ...]:
+    """Only arrays that agree in this can be the same buffer."""
+    return array.sharding.shard_shape(array.shape)
+
+
+def _addresses(array: jax.Array) -> list[tuple[Device, int]]:
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)  # the same buffer, as plain integers
+    return [
+        (shard.device, shard.data.unsafe_buffer_pointer()) for shard in array.addressable_shards
+    ]
