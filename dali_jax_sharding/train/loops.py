@@ -1,7 +1,7 @@
 """Loops and reductions that keep sharded data where it is."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,21 @@ from jax.typing import ArrayLike
 from dali_jax_sharding._util import arguments, compat
 from dali_jax_sharding.train import trees
 from dali_jax_sharding.train.constraints import constrain
+from dali_jax_sharding.train.trees import PyTree
+
+_Carry = TypeVar("_Carry")
+_Outputs = TypeVar("_Outputs")
 
 
 def scan(
-    f: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
+    f: Callable[[_Carry, PyTree], tuple[_Carry, _Outputs]],
+    init: _Carry,
+    xs: PyTree = None,
     *,
-    carry_shardings: Any = None,
-    data_transform: Callable[[Any], Any] | None = None,
+    carry_shardings: PyTree = None,
+    data_transform: Callable[[PyTree], PyTree] | None = None,
     **lax_scan_options: Any,
-) -> tuple[Any, Any]:
+) -> tuple[_Carry, _Outputs]:
     """`jax.lax.scan` with shardings inside the body, where the compiler would otherwise guess.
 
     Args:
@@ -32,9 +36,19 @@ def scan(
         data_transform: applied to each slice of `xs` before `f` sees it; typically a call of
             `constrain` on one layer's weights.
         **lax_scan_options: `length`, `reverse`, `unroll` and the like.
+
+    Example:
+        >>> import jax, numpy as np, dali_jax_sharding as djs
+        >>> from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+        >>> rows = NamedSharding(Mesh(jax.devices()[:4], ("data",)), P("data"))
+        >>> def add(total, x):
+        ...     return total + x, None
+        >>> total, _ = djs.scan(add, np.zeros(8), np.ones((3, 8)), carry_shardings=rows)
+        >>> total.addressable_data(0).tolist()
+        [3.0, 3.0]
     """
 
-    def body(carry: Any, x: Any) -> tuple[Any, Any]:
+    def body(carry: _Carry, x: PyTree) -> tuple[_Carry, _Outputs]:
         x = x if data_transform is None else data_transform(x)
         carry, y = f(constrain(carry, carry_shardings), x)
         return constrain(carry, carry_shardings), y
@@ -42,12 +56,17 @@ def scan(
     return jax.lax.scan(body, constrain(init, carry_shardings), xs, **lax_scan_options)
 
 
-def microbatches(batch: Any, k: int) -> Any:
+def microbatches(batch: PyTree, k: int) -> PyTree:
     """Splits each `(B, ...)` array into `(k, B / k, ...)`, where part j is rows `j::k`.
 
     Every part then has rows on every device, so no data moves. `k` must divide a device's rows.
     Inside `jit` on Auto axes these are not known, and only `B` is checked: a `k` that does not
     divide them still gives the right values, but moves data.
+
+    Example:
+        >>> import numpy as np, dali_jax_sharding as djs
+        >>> djs.microbatches({"x": np.arange(6)}, 2)["x"].tolist()
+        [[0, 2, 4], [1, 3, 5]]
     """
     k = arguments.integer("k", k, least=1)
     parts = []
@@ -64,6 +83,7 @@ def microbatches(batch: Any, k: int) -> Any:
                 f"k={k} does not divide the {rows} rows of {name} on a device; "
                 f"use one of {divisors}"
             )
+        # The obvious `reshape(k, -1, ...)` would give each part the rows of only some devices.
         parts.append(leaf.reshape(len(leaf) // k, k, *leaf.shape[1:]).swapaxes(0, 1))
     return jax.tree.unflatten(jax.tree.structure(batch), parts)
 
@@ -73,6 +93,12 @@ def masked_mean(values: ArrayLike, mask: ArrayLike) -> jax.Array:
 
     Masked values may be NaN, and their gradient is zero. The shape of `mask` must be the leading
     axes of `values`: `(B,)` against `(B, 1)` never becomes `(B, B)`.
+
+    Example:
+        >>> import numpy as np, dali_jax_sharding as djs
+        >>> losses, valid = np.array([1.0, 2.0, np.nan]), np.array([True, True, False])
+        >>> float(djs.masked_mean(losses, valid))
+        1.5
     """
     values, mask = jnp.asarray(values), jnp.asarray(mask)
     if mask.shape != values.shape[: mask.ndim]:
@@ -83,7 +109,9 @@ def masked_mean(values: ArrayLike, mask: ArrayLike) -> jax.Array:
     if jnp.issubdtype(mask.dtype, jnp.inexact):
         raise TypeError(f"mask must be boolean, not weights of {mask.dtype}; pass mask != 0")
     flags = mask.astype(bool).reshape(mask.shape + (1,) * (values.ndim - mask.ndim))
-    wide = jnp.promote_types(values.dtype, jnp.float32)  # half precision cannot count far
+    # A float16 sum overflows above 65,504, and a bfloat16 count is inexact above 256.
+    wide = jnp.promote_types(values.dtype, jnp.float32)
+    # Multiplying by the mask would keep a NaN, so the masked values are replaced.
     total = jnp.where(flags, values, jnp.zeros((), values.dtype)).sum(dtype=wide)
     count = flags.sum().astype(wide) * (values.size // max(mask.size, 1))
     mean = total / jnp.maximum(count, 1)

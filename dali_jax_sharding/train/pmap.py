@@ -1,4 +1,8 @@
-"""Conversions between global arrays and the stacks that `jax.pmap` uses, all on the devices."""
+"""Conversions between global arrays and the stacks that `jax.pmap` uses, all on the devices.
+
+A stack is an `(n, ...)` array whose slice i is on device i. The obvious conversions, a `reshape`
+or a `device_put`, may go through the host or give a sharding that `pmap` must transfer.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,12 +17,18 @@ from dali_jax_sharding._util import compat, stacks
 from dali_jax_sharding._util.compat import Device
 from dali_jax_sharding.train import nnx_state, trees
 from dali_jax_sharding.train.skeleton import Skeleton
+from dali_jax_sharding.train.trees import PyTree
 
 
-def to_pmap(tree: Any, devices: Sequence[Device] | None = None) -> Any:
+def to_pmap(tree: PyTree, devices: Sequence[Device] | None = None) -> PyTree:
     """Splits each `(B, ...)` array into a stack `(n, B / n, ...)`, one slice per device.
 
     `devices` defaults to the local ones, as in `jax.pmap`.
+
+    Example:
+        >>> import jax, numpy as np, dali_jax_sharding as djs
+        >>> djs.to_pmap({"x": np.zeros((8, 3))}, jax.devices()[:4])["x"].shape
+        (4, 2, 3)
     """
     stacked = _stack_sharding(devices)
     count = len(stacked.device_set)
@@ -35,10 +45,17 @@ def to_pmap(tree: Any, devices: Sequence[Device] | None = None) -> Any:
     return _map(split, tree)
 
 
-def from_pmap(tree: Any, sharding: Sharding | None = None) -> Any:
+def from_pmap(tree: PyTree, sharding: Sharding | None = None) -> PyTree:
     """Joins each stack `(n, b, ...)` into a global `(n * b, ...)` array.
 
-    By default the rows stay on the devices that have them. A `sharding` is cut to each rank.
+    By default the rows stay on the devices that have them. With a `sharding` they move there,
+    and its spec is cut to each array's rank.
+
+    Example:
+        >>> import jax, numpy as np, dali_jax_sharding as djs
+        >>> stack = jax.pmap(lambda x: 2 * x)(np.array([[0, 1], [2, 3]]))
+        >>> djs.from_pmap(stack).tolist()
+        [0, 2, 4, 6]
     """
 
     def join(name: str, leaf: Any) -> jax.Array:
@@ -48,6 +65,7 @@ def from_pmap(tree: Any, sharding: Sharding | None = None) -> Any:
         shards = sorted(leaf.addressable_shards, key=lambda s: compat.shard_rows(s, leaf)[0])
         rows = stacks.stack_sharding([shard.device for shard in shards])
         if all(compat.shard_rows(s, leaf) == range(i, i + 1) for i, s in enumerate(shards)):
+            # Each device has one slice, which becomes its rows without leaving it.
             slices = [s.data.reshape(shape[0] // len(shards), *shape[1:]) for s in shards]
             joined: jax.Array = jax.make_array_from_single_device_arrays(shape, rows, slices)
         else:
@@ -59,22 +77,37 @@ def from_pmap(tree: Any, sharding: Sharding | None = None) -> Any:
     return _map(join, tree)
 
 
-def replicate(tree: Any, devices: Sequence[Device] | None = None) -> Any:
-    """Stacks a copy of each array on every device, as `jax.pmap` takes model state."""
+def replicate(tree: PyTree, devices: Sequence[Device] | None = None) -> PyTree:
+    """Stacks a copy of each array on every device, as `jax.pmap` takes model state.
+
+    `devices` defaults to the local ones, as in `jax.pmap`.
+
+    Example:
+        >>> import jax, numpy as np, dali_jax_sharding as djs
+        >>> djs.replicate({"w": np.array([1, 2])}, jax.devices()[:3])["w"].tolist()
+        [[1, 2], [1, 2], [1, 2]]
+    """
     stacked = _stack_sharding(devices)
     everywhere = NamedSharding(stacked.mesh, PartitionSpec())
 
     def copy(name: str, leaf: Any) -> jax.Array:
         shape = (len(stacked.device_set), *np.shape(leaf))
         if isinstance(leaf, jax.Array) and leaf.is_fully_replicated:
-            leaf = leaf.addressable_data(0)
+            leaf = leaf.addressable_data(0)  # this also works if the array spans processes
         return _broadcaster(shape, stacked)(_move(leaf, everywhere))
 
     return _map(copy, tree)
 
 
-def unreplicate(tree: Any) -> Any:
-    """Takes the first slice of each stack, on the device that has it."""
+def unreplicate(tree: PyTree) -> PyTree:
+    """Takes the first slice of each stack, on the device that has it.
+
+    Example:
+        >>> import numpy as np, dali_jax_sharding as djs
+        >>> state = djs.replicate({"w": np.array([1, 2])})
+        >>> djs.unreplicate(state)["w"].tolist()
+        [1, 2]
+    """
 
     def first(name: str, leaf: Any) -> Any:
         _require_stack(name, leaf)
@@ -82,15 +115,15 @@ def unreplicate(tree: Any) -> Any:
             return leaf[0]
         shard = min(leaf.addressable_shards, key=lambda s: compat.shard_rows(s, leaf)[0])
         if compat.shard_lacks_stack_axis(shard, leaf):
-            return shard.data.copy()
+            return shard.data.copy()  # the result must outlive a stack that is donated
         data = shard.data if shard.data.shape[1:] == leaf.shape[1:] else _whole(leaf)
         return _first_slice(data)
 
     return _map(first, tree)
 
 
-def _map(convert: Callable[[str, Any], Any], tree: Any) -> Any:
-    """Converts the arrays and numbers of a tree."""
+def _map(convert: Callable[[str, Any], Any], tree: PyTree) -> PyTree:
+    """Calls `convert(name, leaf)` on the arrays and numbers of a tree, and keeps the rest."""
     skeleton = Skeleton.of(tree)
     named = skeleton.select(trees.named_leaves(tree))
     with compat.without_mesh():
@@ -108,7 +141,11 @@ def _require_stack(name: str, leaf: Any) -> None:
 
 
 def _move(leaf: Any, sharding: Sharding) -> jax.Array:
-    """Reshards. `device_put` alone goes through the host unless the devices stay the same."""
+    """Gives an array another sharding, without going through the host.
+
+    `device_put` alone would fetch a sharded array to cut it differently. On the same devices, a
+    jitted identity does the work instead. For other devices, the array is first gathered onto one.
+    """
     if not isinstance(leaf, jax.Array):
         return jax.device_put(np.array(leaf, jax.dtypes.result_type(leaf)), sharding)
     if not leaf.is_fully_addressable:
@@ -120,6 +157,7 @@ def _move(leaf: Any, sharding: Sharding) -> jax.Array:
         own_mesh: Any = own.mesh
         mesh: Any = sharding.mesh
         if list(own_mesh.devices.flat) == list(mesh.devices.flat):
+            # Either mesh may have Explicit axes. With Auto ones, the compiler is free to reshard.
             source = jax.device_put(leaf, _on_auto_axes(own))
             moved = _reshaper(leaf.shape, _on_auto_axes(sharding))(source)
             return jax.device_put(moved, sharding)
@@ -135,12 +173,13 @@ def _whole(leaf: jax.Array) -> jax.Array:
     """Gathers an array onto one of its devices."""
     if not leaf.is_fully_replicated:
         mesh = getattr(leaf.sharding, "mesh", None)
-        if mesh is None:
+        if mesh is None:  # not a `NamedSharding`; any mesh of its devices will do
             mesh = stacks.stack_sharding([shard.device for shard in leaf.addressable_shards]).mesh
         leaf = _reshaper(leaf.shape, NamedSharding(mesh, PartitionSpec()))(leaf)
     return leaf.addressable_data(0)
 
 
+# `jit` caches by function, so without these caches each new lambda would compile again.
 @functools.lru_cache(256)
 def _reshaper(shape: tuple[int, ...], sharding: Sharding) -> Callable[[Any], jax.Array]:
     return jax.jit(lambda array: array.reshape(shape), out_shardings=sharding)

@@ -6,7 +6,6 @@ import math
 import re
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,12 +13,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dali_jax_sharding._util import arguments
 from dali_jax_sharding.train import frameworks, trees
-from dali_jax_sharding.train.trees import Keys
+from dali_jax_sharding.train.trees import Keys, PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Fsdp:
-    """See `fsdp`."""
+    """The rule that `fsdp` returns."""
 
     axis: str | tuple[str, ...]
     min_size: int
@@ -27,6 +26,7 @@ class Fsdp:
     def spec(
         self, names: Sequence[str], shape: tuple[int, ...], mesh: Mesh
     ) -> PartitionSpec | None:
+        """Returns the spec for a leaf with these paths and this shape, or None for no match."""
         parts = _parts(self.axis, mesh, f"fsdp({self.axis!r})")
         fitting = [i for i, length in enumerate(shape) if length % parts == 0]
         if math.prod(shape) < self.min_size or not fitting:
@@ -36,9 +36,23 @@ class Fsdp:
 
 
 def fsdp(axis: str | Sequence[str], *, min_size: int = 2**14) -> Fsdp:
-    """A rule that shards each large leaf over mesh `axis`, along its longest axis that divides.
+    """Makes a rule that shards each large leaf, for fully sharded data parallelism.
 
-    It passes over leaves with fewer than `min_size` elements, and those with no such axis.
+    A leaf is split along the longest of its dimensions that the mesh axis divides evenly. A leaf
+    with no such dimension does not match, and is left to later rules.
+
+    Args:
+        axis: the mesh axis to shard over, or several.
+        min_size: leaves with fewer elements do not match.
+
+    Example:
+        >>> import jax, numpy as np, dali_jax_sharding as djs
+        >>> from jax.sharding import Mesh, PartitionSpec as P
+        >>> mesh = Mesh(jax.devices()[:4], ("data",))
+        >>> params = {"w": np.zeros((64, 512)), "b": np.zeros(512)}
+        >>> shardings = djs.state_shardings(params, mesh, [djs.fsdp("data")])
+        >>> shardings["w"].spec == P(None, "data"), shardings["b"].spec == P()
+        (True, True)
     """
     names = axis if isinstance(axis, str) else tuple(axis)
     return Fsdp(names, arguments.integer("min_size", min_size, least=0))
@@ -46,6 +60,8 @@ def fsdp(axis: str | Sequence[str], *, min_size: int = 2**14) -> Fsdp:
 
 @dataclasses.dataclass(frozen=True)
 class _PathRule:
+    """A `(regex, PartitionSpec)` rule, with the same method as `Fsdp`."""
+
     pattern: re.Pattern[str]
     given: PartitionSpec
 
@@ -61,7 +77,7 @@ class _PathRule:
 Rule = Fsdp | tuple[str | re.Pattern[str], PartitionSpec]
 
 
-def _checked(rules: Iterable[Rule] | Fsdp) -> list[Fsdp | _PathRule]:
+def _parse_rules(rules: Iterable[Rule] | Fsdp) -> list[Fsdp | _PathRule]:
     checked: list[Fsdp | _PathRule] = []
     for rule in [rules] if isinstance(rules, Fsdp) else rules:
         match rule:
@@ -82,24 +98,32 @@ def _checked(rules: Iterable[Rule] | Fsdp) -> list[Fsdp | _PathRule]:
 
 @dataclasses.dataclass(frozen=True)
 class _Leaf:
+    """What decides the sharding of one leaf. The shape is `()` if it is not an array."""
+
     keys: Keys
     shape: tuple[int, ...]
     annotation: PartitionSpec | None
     in_optimizer: bool
 
 
-class _Parameters:
-    """Finds the parameter that an optimizer's leaf belongs to: its path ends like the leaf's."""
+class _ParameterIndex:
+    """Finds the parameter that a leaf of an optimizer's state belongs to.
+
+    Optax records no such link. But its moments are trees like the parameters, so their paths end
+    alike: `opt/0/mu/dense/kernel` belongs to `params/dense/kernel`.
+    """
 
     def __init__(self, leaves: Sequence[_Leaf]) -> None:
         self._by_ending: dict[Keys, list[_Leaf]] = {}
         for leaf in leaves:
-            # A state such as `(array, opt_state)` has no key in common with its moments.
+            # Each leaf is listed under every ending of its path. The empty ending is for a state
+            # such as `(array, opt_state)`, whose parameter has no key in common with its moments.
             for start in range(len(leaf.keys) + (len(leaf.keys) == 1 or leaf.in_optimizer)):
                 if leaf.shape:
                     self._by_ending.setdefault(leaf.keys[start:], []).append(leaf)
 
     def owner(self, leaf: _Leaf) -> _Leaf | None:
+        """Returns the parameter that has the longest ending in common with `leaf`, or None."""
         for start in range(len(leaf.keys) + 1):
             alike = self._by_ending.get(leaf.keys[start:], [])
             if found := [one for one in alike if not one.in_optimizer]:
@@ -107,13 +131,16 @@ class _Parameters:
         else:
             return None
 
+        # Several may end alike, such as a model and its moving average. Prefer one of the same
+        # shape, then the nearest in the tree, then one under "params", then the shortest path.
         def distance(one: _Leaf) -> tuple[bool, int, bool, int]:
             shared = _shared_keys(one, leaf)
             return one.shape != leaf.shape, -shared, "params" not in one.keys, len(one.keys)
 
         nearest = min(map(distance, found))
         tied = [one for one in found if distance(one) == nearest]
-        # Models side by side with their optimizers, as in a GAN, are paired in order.
+        # A tie remains for a GAN's `(generator, critic, generator_opt, critic_opt)`. If there are
+        # as many optimizers as models, the first goes with the first, and so on.
         depth = _shared_keys(tied[0], leaf) + 1
         optimizers = list(dict.fromkeys(one.keys[:depth] for one in alike if one.in_optimizer))
         paired = len(optimizers) == len(tied) and leaf.keys[:depth] in optimizers
@@ -121,11 +148,12 @@ class _Parameters:
 
 
 def _shared_keys(one: _Leaf, other: _Leaf) -> int:
+    """Counts the keys that two paths have in common at their start."""
     pairs = zip(one.keys, other.keys, strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def state_shardings(state: Any, mesh: Mesh, rules: Iterable[Rule] = ()) -> Any:
+def state_shardings(state: PyTree, mesh: Mesh, rules: Iterable[Rule] = ()) -> PyTree:
     """Returns a tree like `state` with a `NamedSharding` for each array, and None for other leaves.
 
     A leaf follows its Flax annotation, else the first rule that matches, else it is replicated.
@@ -137,19 +165,29 @@ def state_shardings(state: Any, mesh: Mesh, rules: Iterable[Rule] = ()) -> Any:
         mesh: the mesh.
         rules: `fsdp(axis)`, or `(regex, PartitionSpec)`. The regex is searched for in a leaf's
             path, such as `params/Dense_0/kernel`. A rule that matches nothing gives a warning.
+
+    Example:
+        >>> import jax, numpy as np, dali_jax_sharding as djs
+        >>> from jax.sharding import Mesh, PartitionSpec as P
+        >>> mesh = Mesh(jax.devices()[:4], ("model",))
+        >>> params = {"dense": {"kernel": np.zeros((8, 16)), "bias": np.zeros(16)}}
+        >>> dense = djs.state_shardings(params, mesh, [("dense/kernel", P(None, "model"))])["dense"]
+        >>> dense["kernel"].shard_shape((8, 16)), dense["bias"].is_fully_replicated
+        ((8, 4), True)
     """
     return jax.tree.unflatten(jax.tree.structure(state), leaf_shardings(state, mesh, rules))
 
 
 def leaf_shardings(
-    state: Any, mesh: Mesh, rules: Iterable[Rule], given: Any = ()
+    state: PyTree, mesh: Mesh, rules: Iterable[Rule], given: PyTree = ()
 ) -> list[NamedSharding | None]:
     """Lists `state_shardings` in the order of the leaves.
 
-    Moments whose parameter is not in `state` follow it if it is among the arrays `given`.
+    `given` holds the arguments of `init_state`. With `init_state(optimizer.init, params)`, the
+    parameters are there and not in `state`, and their moments must still follow them.
     """
     require_mesh(mesh)
-    checked = _checked(rules)
+    checked = _parse_rules(rules)
     named = trees.named_leaves(state)
     boxes = trees.nodes_above(state, frameworks.is_box)
     optimizers = trees.nodes_above(state, frameworks.is_optimizer_state)
@@ -162,12 +200,13 @@ def leaf_shardings(
         )
         for (keys, value), box, optimizer in zip(named, boxes, optimizers, strict=True)
     ]
+    # The spec that a given array already has counts as its annotation.
     outside = [
         _Leaf(keys, value.shape, value.sharding.spec, False)
         for keys, value in trees.named_leaves(given)
         if getattr(getattr(value, "sharding", None), "mesh", None) == mesh
     ]
-    own, others = _Parameters(leaves), _Parameters(outside)
+    own, others = _ParameterIndex(leaves), _ParameterIndex(outside)
     matched: set[int] = set()
     shardings: list[NamedSharding | None] = []
     for leaf, (_, value) in zip(leaves, named, strict=True):
@@ -175,6 +214,8 @@ def leaf_shardings(
             shardings.append(None)
             continue
         owner = own.owner(leaf) or others.owner(leaf) if leaf.in_optimizer else None
+        # A rule that names a parameter matches its moments too. Every rule is tried, even after
+        # one has matched, so that a rule which is only overridden gives no warning.
         names = [trees.join(one.keys) for one in (leaf, owner) if one]
         by_rule = [rule.spec(names, leaf.shape, mesh) for rule in checked]
         matched.update(i for i, spec in enumerate(by_rule) if spec is not None)
@@ -193,19 +234,24 @@ def leaf_shardings(
     return shardings
 
 
-def require_mesh(mesh: Any) -> None:
+def require_mesh(mesh: object) -> None:
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r:.80}")
 
 
 def _is_statistic(leaf: _Leaf, owner: _Leaf | None, spec: PartitionSpec) -> bool:
+    """Says whether an optimizer's leaf has another shape than its parameter, so `spec` is not its.
+
+    Adafactor keeps a row and a column of statistics for a matrix, and a `(1,)` placeholder for what
+    it does not use. Without the parameter to compare with, these are recognised by their shapes.
+    """
     if owner:
         return owner.shape != leaf.shape
     return len(spec) > len(leaf.shape) or leaf.shape == (1,)
 
 
-def _parts(entry: Any, mesh: Mesh, who: str) -> int:
-    """Counts the parts that one entry of a spec cuts an axis into."""
+def _parts(entry: str | tuple[str, ...] | None, mesh: Mesh, who: str) -> int:
+    """Counts the parts that one entry of a spec cuts a dimension into. `who` is for errors."""
     axes = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
     for axis in axes:
         if axis not in mesh.shape:
