@@ -29,9 +29,13 @@ def error(prediction, batch):
     return jnp.mean((prediction - batch["y"]) ** 2)
 
 
+def weights(key, shape, dtype=jnp.float32):
+    """An initialiser that ignores its key, since JAX's generator is slow to compile."""
+    return jnp.asarray(np.random.default_rng(shape).normal(0, shape[0] ** -0.5, shape), dtype)
+
+
 def plain_init():
-    first, second = jax.random.split(jax.random.key(0))
-    params = {"w1": jax.random.normal(first, (8, 32)), "w2": jax.random.normal(second, (32, 4))}
+    params = {"w1": weights(None, (8, 32)), "w2": weights(None, (32, 4))}
     return params, ADAM.init(params)
 
 
@@ -48,12 +52,13 @@ def plain_step(params, opt_state, batch):
 class Linen(nn.Module):
     names: tuple = (None, "model")
     box: Callable = nn.with_partitioning
+    initializer: Callable = weights
 
     @nn.compact
     def __call__(self, x):
-        init = self.box(nn.initializers.lecun_normal(), self.names)
+        init = self.box(self.initializer, self.names)
         hidden = nn.tanh(nn.Dense(32, kernel_init=init)(x))
-        return nn.Dense(4)(hidden)
+        return nn.Dense(4, kernel_init=weights)(hidden)
 
 
 def linen_init(tx=ADAM, **options):
@@ -70,10 +75,14 @@ def linen_step(state, batch):
     return state.apply_gradients(grads=grads), loss
 
 
+def equinox_linear(inputs, outputs):
+    shapes = jax.eval_shape(lambda: eqx.nn.Linear(inputs, outputs, key=jax.random.key(0)))
+    return jax.tree.map(lambda leaf: weights(None, leaf.shape), shapes)
+
+
 def equinox_init():
-    first, second = jax.random.split(jax.random.key(0))
-    layers = [eqx.nn.Linear(8, 32, key=first), eqx.nn.Lambda(jnp.tanh), eqx.nn.Dropout(0.0)]
-    model = eqx.nn.Sequential([*layers, eqx.nn.Linear(32, 4, key=second)])
+    layers = [equinox_linear(8, 32), eqx.nn.Lambda(jnp.tanh), eqx.nn.Dropout(0.0)]
+    model = eqx.nn.Sequential([*layers, equinox_linear(32, 4)])
     return model, ADAM.init(eqx.filter(model, eqx.is_array))
 
 
@@ -85,10 +94,10 @@ def equinox_step(model, opt_state, batch):
 
 class Net(nnx.Module):
     def __init__(self, rngs):
-        self.first = nnx.Linear(8, 32, use_bias=False, rngs=rngs)
+        self.first = nnx.Linear(8, 32, use_bias=False, kernel_init=weights, rngs=rngs)
         self.norm = nnx.BatchNorm(32, rngs=rngs)
         self.dropout = nnx.Dropout(0.3, rngs=rngs)
-        self.last = nnx.Linear(32, 4, rngs=rngs)
+        self.last = nnx.Linear(32, 4, kernel_init=weights, rngs=rngs)
 
     def __call__(self, x):
         hidden = jnp.tanh(self.norm(self.first(x)))
@@ -112,9 +121,8 @@ def nnx_init(tx=ADAM):
 def nnx_step(model, probe, optimizer, batch):
     loss, grads = nnx.value_and_grad(lambda m: error(m(batch["x"]), batch))(model)
     optimizer.update(model, grads)
-    probe.seen[...] += jnp.abs(
-        probe.layer.kernel[...]
-    ).mean()  # the updated kernel, if it is shared
+    # This is the updated kernel only if the layer is still shared.
+    probe.seen[...] += jnp.abs(probe.layer.kernel[...]).mean()
     return loss + probe.seen[...]
 
 

@@ -117,7 +117,9 @@ def test_constrain_as_the_data_transform_of_flax():
     class Layer(nn.Module):
         @nn.compact
         def __call__(self, x, _):
-            return nn.tanh(nn.Dense(256, use_bias=False, name="dense")(x)), None
+            return nn.tanh(
+                nn.Dense(256, use_bias=False, kernel_init=models.weights, name="dense")(x)
+            ), None
 
     class Stack(nn.Module):
         specs: dict | None  # Flax freezes this

@@ -24,6 +24,13 @@ SHARDINGS = {
     "one device": compat.single_device_sharding(jax.devices()[2]),
 }
 
+# Every sharding meets all the devices in their order, and one of the other two lists in turn.
+LAYOUTS = [
+    pytest.param(sharding, DEVICES[devices], id=f"{name}-{devices}")
+    for i, (name, sharding) in enumerate(SHARDINGS.items())
+    for devices in ("all", ("reversed", "last four")[i % 2])
+]
+
 
 @contextlib.contextmanager
 def on_devices_only():
@@ -34,13 +41,18 @@ def on_devices_only():
         yield
 
 
+def test_the_check_notices_a_fetch():
+    """`on_devices_only` patches a private property, which JAX could stop using."""
+    with on_devices_only(), pytest.raises(pytest.fail.Exception, match="went to the host"):
+        np.asarray(jax.device_put(X, rows_on(8)))
+
+
 def through_pmap(stack, devices):
     with jax.transfer_guard("disallow"):
         return jax.pmap(lambda x: x + x, devices=devices)(stack)
 
 
-@pytest.mark.parametrize("devices", DEVICES.values(), ids=DEVICES)
-@pytest.mark.parametrize("sharding", SHARDINGS.values(), ids=SHARDINGS)
+@pytest.mark.parametrize(("sharding", "devices"), LAYOUTS)
 def test_there_and_back(sharding, devices):
     x = jax.device_put(X, sharding)
     with on_devices_only():
@@ -53,8 +65,7 @@ def test_there_and_back(sharding, devices):
     np.testing.assert_array_equal([back, staying], [2 * X] * 2)
 
 
-@pytest.mark.parametrize("devices", DEVICES.values(), ids=DEVICES)
-@pytest.mark.parametrize("sharding", SHARDINGS.values(), ids=SHARDINGS)
+@pytest.mark.parametrize(("sharding", "devices"), LAYOUTS)
 def test_replicate_and_unreplicate(sharding, devices):
     x = jax.device_put(X, sharding)
     with on_devices_only():

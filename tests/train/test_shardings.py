@@ -1,5 +1,7 @@
 """`state_shardings`, `fsdp` and `init_state`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import optax
 import pytest
 from flax import linen as nn
 from flax import nnx
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import dali_jax_sharding as djs
@@ -57,23 +59,30 @@ def test_moments_find_their_parameter_among_namesakes():
     )
 
 
-@pytest.mark.parametrize("kind", AXIS_TYPES)
-@pytest.mark.parametrize("under_mesh", [False, True])
-def test_annotations_come_before_rules(kind, under_mesh):
+@pytest.mark.parametrize(
+    ("kind", "under_mesh", "initializer"),
+    [
+        (AxisType.Auto, False, models.weights),
+        (AxisType.Auto, True, models.weights),
+        (AxisType.Explicit, False, models.weights),
+        # Random values must not depend on the sharding either.
+        (AxisType.Explicit, True, nn.initializers.lecun_normal()),
+    ],
+)
+def test_annotations_come_before_rules(kind, under_mesh, initializer):
+    init = functools.partial(models.linen_init, initializer=initializer)
     grid = mesh(4, 2, kind=kind)
     with compat.use_mesh(grid if under_mesh else None):
-        (state,) = djs.init_state(models.linen_init, mesh=grid, rules=[("kernel", P("data"))])
+        (state,) = djs.init_state(init, mesh=grid, rules=[("kernel", P("data"))])
     for tree in (state.params, state.opt_state[0].nu):
         assert tree["Dense_0"]["kernel"].value.sharding == NamedSharding(grid, P(None, "model"))
         assert tree["Dense_1"]["kernel"].sharding == NamedSharding(grid, P("data"))
-    for ours, plain in zip(
-        *(jax.tree.leaves(s) for s in (state, models.linen_init())), strict=True
-    ):
+    for ours, plain in zip(jax.tree.leaves(state), jax.tree.leaves(init()), strict=True):
         np.testing.assert_allclose(ours, plain, atol=1e-6)
 
 
 def annotated_nnx(names, tx=models.ADAM, **metadata):
-    init = nnx.with_partitioning(nnx.initializers.lecun_normal(), names, **metadata)
+    init = nnx.with_partitioning(models.weights, names, **metadata)
     model = nnx.Linear(8, 32, kernel_init=init, rngs=nnx.Rngs(0))
     return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
 
@@ -108,14 +117,18 @@ def test_logical_axis_names():
         djs.init_state(linen, mesh=GRID)
 
 
-@pytest.mark.parametrize("factored_from", [4, 128])
-def test_adafactor(factored_from):
-    tx = optax.adafactor(1e-2, min_dim_size_to_factor=factored_from)
+def test_adafactor():
+    tx = optax.adafactor(1e-2, min_dim_size_to_factor=8)  # factors (8, 32), but not (32, 4)
     framework = models.FRAMEWORKS["linen"]
     states = djs.init_state(models.linen_init, tx, mesh=GRID, rules=[("Dense_1/k", P("data"))])
     losses = framework.train(djs.jit_step(framework.step), states, GRID, 3)[1]
-    expected = framework.train(framework.step, models.linen_init(tx), None, 3)[1]
+    expected = framework.train(jax.jit(framework.step), models.linen_init(tx), None, 3)[1]
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("factored_from", [4, 128])
+def test_adafactor_in_an_nnx_optimizer(factored_from):
+    tx = optax.adafactor(1e-2, min_dim_size_to_factor=factored_from)
     model, optimizer = djs.init_state(annotated_nnx, (None, "model"), tx, mesh=GRID)
     v = optimizer.opt_state[0].v["kernel"][...]
     assert v.sharding.spec == (P(None, "model") if v.shape == model.kernel.shape else P())

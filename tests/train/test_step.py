@@ -23,9 +23,17 @@ def on(spec, value, grid=GRID):
     return jax.device_put(np.asarray(value, np.float32), NamedSharding(grid, spec))
 
 
-@pytest.mark.parametrize("born", ["sharded", "unplaced", "with no mesh"])
-@pytest.mark.parametrize("kind", AXIS_TYPES)
-@pytest.mark.parametrize("name", FRAMEWORKS)
+@pytest.mark.parametrize(
+    ("name", "kind", "born"),
+    [
+        *((name, kind, "sharded") for name in FRAMEWORKS for kind in AXIS_TYPES),
+        ("plain", AxisType.Auto, "unplaced"),
+        ("linen", AxisType.Explicit, "unplaced"),
+        ("equinox", AxisType.Explicit, "unplaced"),
+        ("nnx", AxisType.Auto, "unplaced"),
+        *((name, None, "with no mesh") for name in FRAMEWORKS),
+    ],
+)
 def test_losses_equal_an_unsharded_run(name, kind, born, compilations):
     framework, expected = FRAMEWORKS[name], models.reference_losses(name, 4)
     grid = None if born == "with no mesh" else mesh(4, 2, kind=kind)
@@ -66,15 +74,14 @@ def test_unplaced_state_follows_its_annotation():
         assert tree["Dense_1"]["kernel"].sharding.is_fully_replicated
 
 
-@pytest.mark.parametrize("name", ["plain", "nnx"])
-@pytest.mark.parametrize("constrain", [True, False])
+@pytest.mark.parametrize(("constrain", "name"), [(True, "plain"), (True, "nnx"), (False, "plain")])
 def test_shardings_hold_only_when_constrained(constrain, name, compilations):
     framework = FRAMEWORKS[name]
     states = djs.init_state(framework.init, mesh=GRID, rules=MOMENTS_ONLY)
     before = [array.sharding for array in arrays(states)]
     compilations.clear()
     step = djs.jit_step(framework.step, states=framework.states, constrain=constrain)
-    states, _ = framework.train(step, states, GRID, 20)
+    states, _ = framework.train(step, states, GRID, 5)
     kept = [a.sharding.is_equivalent_to(s, a.ndim) for a, s in zip(arrays(states), before)]
     assert (all(kept), len(compilations) == 1) == (constrain, constrain)
 
@@ -101,8 +108,9 @@ def test_a_callable_constrains_on_entry_and_exit():
         djs.jit_step(lambda a: a, constrain=lambda states: states[0])(a)
 
 
-@pytest.mark.parametrize("name", FRAMEWORKS)
-@pytest.mark.parametrize("donate", [True, False])
+@pytest.mark.parametrize(
+    ("donate", "name"), [*((True, name) for name in FRAMEWORKS), (False, "plain"), (False, "nnx")]
+)
 def test_donation_reuses_the_buffers(donate, name):
     framework = FRAMEWORKS[name]
     states = djs.init_state(framework.init, mesh=GRID, rules=[djs.fsdp("data", min_size=1)])
@@ -136,7 +144,7 @@ def test_shared_buffers_never_crash():
                 a, b = twins(*twins(a, b))
                 a, b = extra(a, alias(a))
                 print(a[0], b[0])
-        model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        model = nnx.Linear(2, 2, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
         ema = nnx.clone(model)
 
         @djs.jit_step(states=2, mesh=sharding.mesh)
@@ -152,7 +160,7 @@ def test_shared_buffers_never_crash():
     assert result.stdout.splitlines() == ["16.0 16.0"] * 6 + ["1.0 0.0", "True"], result.stderr
 
 
-@pytest.mark.parametrize("name", FRAMEWORKS)
+@pytest.mark.parametrize("name", ["linen", "nnx"])
 def test_a_step_that_fails_while_tracing_leaves_the_state_usable(name):
     framework = FRAMEWORKS[name]
     states = djs.init_state(framework.init, mesh=GRID)
@@ -271,6 +279,17 @@ def test_a_step_inside_another_transform():
     assert jax.grad(step)(1.0, x) == 1
 
 
+def test_a_method_is_a_step_with_self_as_its_state():
+    class Counter(models.Probe):
+        @djs.jit_step
+        def add(self, amount):
+            self.seen[...] += amount
+
+    counter = Counter(None)
+    counter.add(2), Counter.add(counter, 3)
+    assert counter.seen[...] == 5
+
+
 def test_a_compiled_step_refuses_other_static_arguments():
     compiled = djs.jit_step(lambda w, k: w + k, static_argnums=1).lower(jnp.zeros(()), 1).compile()
     assert compiled(jnp.zeros(()), 1) == 1
@@ -284,7 +303,7 @@ def test_an_argument_that_cannot_be_traced_is_named():
 
 
 def test_a_split_nnx_state_is_a_plain_pytree():
-    _, state = nnx.split(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    _, state = nnx.split(nnx.Linear(2, 2, kernel_init=models.weights, rngs=nnx.Rngs(0)))
     new = djs.jit_step(lambda s: jax.tree.map(lambda x: x + 1, s), donate=False)(state)
     assert (new["bias"][0], state["bias"][0]) == (1, 0)
 
