@@ -38,8 +38,27 @@ def nnx_in_use() -> bool:
 def is_nnx_object(node: object) -> bool:
     """Says whether a node is an NNX object. An `nnx.State` is not: it is a plain pytree."""
     nnx = _nnx()
-    # This runs for every node on every step, and `isinstance` is slow with Flax's metaclasses.
-    return nnx is not None and nnx.Pytree in type(node).__mro__
+    try:
+        # This runs for every node on every step, and `isinstance` is slow with Flax's metaclasses.
+        return nnx is not None and nnx.Pytree in type(node).__mro__
+    except AttributeError:
+        _refuse_untested_nnx(node)
+        return False
+
+
+def _refuse_untested_nnx(node: object) -> None:
+    """Raises if a node comes from an NNX that has no `Pytree` class, as in Flax 0.10.
+
+    That NNX also splits and annotates differently, so updates and annotations would be lost. Other
+    nodes are fine: a program may use Linen, or have Flax imported only by another library.
+    """
+    classes = tuple(getattr(_nnx(), name, ()) for name in ("Object", "Variable", "VariableState"))
+    if isinstance(node, classes):
+        version = sys.modules["flax"].__version__
+        raise ImportError(
+            f"got an NNX {type(node).__name__}, but Flax {version} has no nnx.Pytree; "
+            "install a Flax that is tested with NNX state: 0.11.2 to 0.12"
+        ) from None
 
 
 def is_nnx_variable(node: object) -> bool:

@@ -1,6 +1,10 @@
 """Contract tests: what `train/frameworks.py` relies on in Flax, Optax and Equinox."""
 
+import sys
+import types
+
 import equinox as eqx
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +14,9 @@ from flax import linen as nn
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
+import dali_jax_sharding as djs
 from dali_jax_sharding.train import frameworks
-from tests.helpers import run_python
+from tests.helpers import mesh, run_python
 from tests.train import models
 
 AXES = ("data", "model")
@@ -116,6 +121,36 @@ def test_annotations_are_found_where_flax_puts_them():
     with nn.logical_axis_rules(own):
         assert frameworks.annotation(nnx_box(("data", "mlp")), AXES) == P("data", "model")
     assert frameworks.annotation(nnx.Param(jnp.ones(2)), AXES) is None
+
+
+@pytest.fixture
+def old_nnx(monkeypatch):
+    """Stands in for the `flax.nnx` of Flax 0.10.7, which has these classes and no `Pytree`."""
+    names = ("Object", "Variable", "VariableState", "OptState")
+    module = types.SimpleNamespace(**{name: type(name, (), {}) for name in names})
+    monkeypatch.setitem(sys.modules, "flax.nnx", module)
+    monkeypatch.setattr(flax, "__version__", "0.10.7")
+    return module
+
+
+def test_other_state_works_beside_an_old_nnx(old_nnx):
+    state = djs.init_state(lambda: {"w": nn.Partitioned(jnp.ones(2), ("data",))}, mesh=mesh(2))
+    state = djs.jit_step(lambda state, by: jax.tree.map(lambda w: w + by, state))(state, 1.0)
+    assert djs.constrain(state, P())["w"].value.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("name", ["Object", "Variable", "VariableState"])
+def test_state_of_an_old_nnx_is_refused_with_the_tested_versions(old_nnx, name):
+    node = getattr(old_nnx, name)()
+    step = djs.jit_step(lambda state, other: state)
+    for use in (
+        lambda: step(node, 0),
+        lambda: step({"nested": node}, 0),
+        lambda: step(0, node),
+        lambda: djs.init_state(lambda: node, mesh=mesh(2)),
+    ):
+        with pytest.raises(ImportError, match=rf"NNX {name}.*Flax 0\.10\.7.*0\.11\.2 to 0\.12"):
+            use()
 
 
 def test_no_framework_is_imported_for_a_plain_state():
