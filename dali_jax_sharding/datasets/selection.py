@@ -76,18 +76,22 @@ def split(sizes: Sequence[int], seed: int, groups: np.ndarray | None) -> list[np
     """Draws disjoint parts of these sizes. This is a stored format, and must never change.
 
     The samples are lined up at random, group by group. Each part in turn, the smallest first,
-    takes samples at even steps along what is left of that line. So it gets its share of every
-    group, and the total is exact however small the groups are.
+    takes its share from the front of what is left of every group. The shares are rounded down,
+    and the groups that lost most by that give one more, so the total is exact.
     """
     seed, size = arguments.integer("seed", seed, least=0), sum(sizes)
     line = sorted_by_hash(size, hashing.key64("split", seed, size))
+    left = np.array([size])
     if groups is not None:
-        shuffled_groups = hashing.mix64(groups, hashing.key64("groups", seed, size))
-        line = line[np.argsort(shuffled_groups[line], kind="stable")]
+        # The groups are in a random order too, which settles ties between them.
+        places = sorted_by_hash(groups.max() + 1, hashing.key64("groups", seed, size))[groups]
+        line, left = line[np.argsort(places[line], kind="stable")], np.bincount(places)
     parts = {}
     for part in sorted(range(len(sizes)), key=sizes.__getitem__):
-        taken = np.diff(np.arange(len(line) + 1) * sizes[part] // len(line)).astype(bool)
-        parts[part], line = np.sort(line[taken]), line[~taken]
+        shares, lost = np.divmod(left * sizes[part], len(line))
+        shares[np.argsort(-lost, kind="stable")[: sizes[part] - shares.sum()]] += 1
+        taken = np.arange(len(line)) < np.repeat(np.cumsum(left) - left + shares, left)
+        parts[part], line, left = np.sort(line[taken]), line[~taken], left - shares
     return [parts[part] for part in range(len(sizes))]
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import jax
 
@@ -111,4 +112,29 @@ def load(
 
 
 class LoadIterator(ShardedIterator):
-    """What `load` returns."""
+    """What `load` returns. Since it owns the order, it can go to any step at once."""
+
+    def seek(self, step: int, epoch: int | None = None) -> None:
+        """Goes to position `step * batch_size` of an epoch, by default of the current one.
+
+        `len(self)` steps lead to the start of the next epoch. Every process must call it.
+
+        Raises:
+            ValueError: if the epoch has no such step. The iterator is then unchanged.
+        """
+        with self._settled():
+            old, epoch = self._stream, self.epoch if epoch is None else epoch
+            feed = cast(IndexedFeed, old.feed)
+            self._replace_stream(
+                agreed_stream(
+                    lambda: feed.at_step(step, epoch), old.layout, old.finish, old.prefetch
+                )
+            )
+
+    def __len__(self) -> int:
+        if self._stream.feed.endless:
+            raise TypeError(
+                "with repeat=True the epoch never ends, so it has no length; take as many steps as "
+                "you want, as with itertools.islice"
+            )
+        return super().__len__()

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from dali_jax_sharding._util import arguments
 from dali_jax_sharding._util.nesting import KeyPath
 from dali_jax_sharding.datasets import digests
 from dali_jax_sharding.datasets.contract import ReadContext
@@ -165,6 +166,19 @@ class IndexedFeed(Feed[int]):
 
     def at_epoch(self, epoch: int) -> Feed[int] | None:
         return None if self.endless else IndexedFeed(self.plan, epoch)
+
+    def at_step(self, step: int, epoch: int) -> Feed[int]:
+        step = arguments.integer("step", step, least=0)
+        epoch = arguments.integer("epoch", epoch, least=0)
+        steps = self.plan.batching.at(epoch, 0).steps
+        if steps is None and epoch:
+            raise ValueError("with repeat=True there is only epoch 0; give the step alone")
+        if steps is not None and step > steps:
+            raise ValueError(
+                f"step {step} is beyond the {steps} steps of an epoch; for a step that counts over "
+                f"all epochs, use seek(step % {steps}, epoch=step // {steps})"
+            )
+        return IndexedFeed(self.plan, epoch, step * self.plan.batching.batch_size)
 
     def checkpoints(self, position: Position[int]) -> list[bytes]:
         raise ValueError("an iterator from load() has no DALI checkpoints; use get_state()")

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from nvidia.dali import fn
+from PIL import Image
 
 import dali_jax_sharding as djs
 from dali_jax_sharding._util import arguments
@@ -139,3 +140,95 @@ def test_an_odd_sample_is_the_one_that_is_skipped(at, odd):
 def test_wrong_datasets(dataset, error, message):
     with pytest.raises(error, match=message):
         djs.load(dataset, batch_size=2)
+
+
+def test_tuples_are_named():
+    class Pairs:
+        classes = ("even", "odd")
+
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, i):
+            return Image.fromarray(TABLE[i, None].astype(np.uint8)), i
+
+    pairs = djs.as_dataset(Pairs(), names=["x", "id"])
+    assert_gives(pairs, TABLE[:, None].astype(np.uint8))
+    assert pairs.classes == ["even", "odd"]
+    assert_gives(djs.as_dataset((np.arange(10), TABLE), names=["id", "x"]), TABLE)
+    assert_gives(
+        djs.as_dataset(Pairs()).map(lambda pair: {"id": pair[1], "x": TABLE[pair[1]]}), TABLE
+    )
+    with pytest.raises(djs.DataError, match=r"names lists the 3 parts"):
+        djs.load(djs.as_dataset(Pairs(), names=["x", "id", "more"]), batch_size=2)
+    with pytest.raises(TypeError, match="named fields already"):
+        djs.as_dataset({"x": TABLE}, names=["y"])
+
+
+class Batched:
+    def __init__(self):
+        self.calls = []
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, i):
+        return {"id": i, "x": TABLE[i]}
+
+    def __getitems__(self, indices):
+        self.calls.append(indices)
+        return [Batched.__getitem__(self, i) for i in indices]
+
+
+def test_getitems_is_used_unless_that_would_bypass_getitem():
+    class Negated(Batched):
+        def __getitem__(self, i):
+            return {"id": i, "x": -TABLE[i]}
+
+    class Collating(Batched):
+        def __getitems__(self, indices):
+            return {"id": np.array(indices), "x": TABLE[indices]}
+
+    source = Batched()
+    assert_gives(source, TABLE)
+    assert {len(call) for call in source.calls} == {4}
+    assert_gives(Negated(), -TABLE)
+    assert_gives(Collating(), TABLE)
+
+
+def test_a_failing_getitems_still_names_the_sample():
+    class Long(Batched):
+        def __len__(self):
+            return 11
+
+    with pytest.raises(djs.DataError, match="step 2.*sample 10: IndexError"):
+        list(djs.load(Long(), batch_size=4))
+
+
+def test_a_column_that_nothing_uses_is_not_read():
+    class Counted:
+        reads = 0
+
+        def __len__(self):
+            return 1000
+
+        def __getitem__(self, i):
+            self.reads += 1
+            return i
+
+    dataset = {"id": np.arange(1000), "unused": Counted()}
+    iterator = djs.load(dataset, lambda sample: {"id": sample["id"]}, batch_size=10)
+    dataset["unused"].reads = 0
+    assert valid_ids(iterator) == list(range(1000)) and dataset["unused"].reads == 0
+
+
+def test_strings_reach_a_map_and_never_a_batch():
+    dataset = djs.as_dataset(
+        {"id": np.arange(3), "t": np.array(["a", "bb", ""]), "tags": [["x"], [], []]}
+    )
+    with pytest.warns(UserWarning, match=r"\['t', 'tags'\] are left out.*index=") as caught:
+        assert next(djs.load(dataset, batch_size=3)).keys() == {"id", "valid"}
+    assert len(caught) == 1
+    assert dataset.map(lambda s: {"n": len(s["t"] + "!")}).column("n").tolist() == [2, 3, 1]
+    with pytest.raises(TypeError, match="are text.*map"):
+        djs.load({"t": ["a"]}, batch_size=1)

@@ -1,8 +1,12 @@
 import json
 import os
+import shutil
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from nvidia.dali import fn
@@ -155,6 +159,7 @@ def test_what_cannot_be_cached(operation, message, tmp_path):
         (lambda header: {**header, "size": 5}, "damaged.*delete"),
         (lambda header: {**header, "fields": [{**header["fields"][0], "dtype": "O"}]}, "damaged"),
         (lambda header: {**header, "fields": [{**header["fields"][0], "elements": 9}]}, "damaged"),
+        (lambda header: {**header, "fields": []}, "damaged"),
         (lambda header: [], "damaged"),
     ],
 )
@@ -164,3 +169,147 @@ def test_a_damaged_or_newer_cache_is_refused(damage, message, tmp_path):
     path.write_text(json.dumps(damage(json.loads(path.read_text()))))
     with pytest.raises(ValueError, match=message):
         djs.cache({"x": np.arange(4)}, None, tmp_path)
+
+
+def test_equal_names_sizes_and_times_do_not_share_a_cache(tmp_path, recwarn):
+    def cached(value):
+        for i in range(3):
+            path = data.write(
+                tmp_path / str(value) / "a" / f"{i}.bmp",
+                data.encode(np.full((4, 4, 3), value, np.uint8), "BMP"),
+            )
+            os.utime(path, (9, 9))
+        return np.unique(
+            djs.cache(djs.ImageFolder(tmp_path / str(value)), decode, tmp_path / "c").column(
+                "image"
+            )
+        )
+
+    assert [cached(value).item() for value in (10, 20, 10, 20)] == [10, 20, 10, 20]
+    assert len(folders(tmp_path / "c")) == 2
+    (warning,) = recwarn
+    assert "20/a/0.bmp is not what the cache" in str(warning.message)
+
+
+def test_zeroed_values_are_built_anew_and_a_zeroed_index_is_an_error(tmp_path):
+    dataset = {"x": [[1], [2, 3], [4]]}
+    djs.cache(dataset, None, tmp_path)
+    (old,) = folders(tmp_path)
+    (old / "0.bin").write_bytes(bytes(32))
+    with pytest.warns(UserWarning, match="'x' of sample 0 is not.*building a new cache"):
+        assert djs.cache(dataset, None, tmp_path)[1]["x"].tolist() == [2, 3]
+    assert old in folders(tmp_path)
+    (old / "0.index").write_bytes(bytes(48))
+    with pytest.raises(ValueError, match="damaged.*0.index"):
+        djs.cache(dataset, None, tmp_path)
+
+
+def test_a_cache_outlives_its_files(folder, tmp_path):
+    source = djs.ImageFolder(folder)
+    djs.cache(source, decode, tmp_path / "c")
+    shutil.rmtree(folder)
+    assert djs.cache(source, decode, tmp_path / "c")[36]["image"].max() == 36
+
+
+def test_a_state_tells_caches_of_equally_long_datasets_apart(tmp_path):
+    def load(offset, directory):
+        samples = [{"x": i + offset} for i in range(8)]
+        return djs.load(djs.cache(samples, None, tmp_path / directory), batch_size=2)
+
+    state = load(0, "here").get_state()
+    load(0, "there").set_state(state)
+    with pytest.raises(ValueError, match="dataset_check"):
+        load(1, "here").set_state(state)
+
+
+def test_two_builders_whose_locks_do_not_meet(tmp_path, monkeypatch):
+    """As on two hosts of a file system where `flock` is local to each."""
+    monkeypatch.setattr("fcntl.flock", lambda file, how: None)
+    both = threading.Barrier(2, timeout=60)
+    first_is_building = threading.Event()
+
+    def build(second):
+        def meet(sample):
+            if sample["x"] == 20:  # this sample is read only while building
+                first_is_building.set()
+                both.wait()
+            return sample
+
+        if second:
+            first_is_building.wait(60)
+        return djs.cache(
+            djs.as_dataset({"x": np.arange(1000)}).map(meet), None, tmp_path, version=1
+        )
+
+    with ThreadPoolExecutor() as pool:
+        caches = list(pool.map(build, [False, True]))
+    assert [cache.column("x").tolist() for cache in caches] == [list(range(1000))] * 2
+    assert len(folders(tmp_path)) == 1
+
+
+def test_memory_is_bounded_for_large_photos(tmp_path):
+    photo = data.encode(np.zeros((3000, 4000, 3), np.uint8), "JPEG")
+    for i in range(40):
+        data.write(tmp_path / "a" / f"{i}.jpg", photo)
+    result = run_python(
+        """
+        import os, resource, sys, dali_jax_sharding as djs
+        from nvidia.dali import fn
+
+        def corner(sample):
+            return {"image": fn.crop(fn.decoders.image(sample["data"]), crop=[8, 8])}
+
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        for count in (1, 40):
+            djs.cache(djs.ImageFolder(sys.argv[1])[:count], corner, sys.argv[1] + "/.cache")
+            print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+        """,
+        tmp_path,
+    )
+    one, all_of_them = map(int, result.stdout.split())
+    assert all_of_them - one < 400  # MiB; the decoded photos add up to 1,373
+
+
+SAMPLES = [
+    {"text": "héllo\ud800", "tags": [], "meta": {"id": 1, "a.b": [1.5]}},
+    {"text": "", "tags": ["x", "y"], "meta": {"id": 2, "a.b": []}},
+]
+
+
+def test_strings_and_nested_fields_are_kept(tmp_path):
+    cached = djs.cache(SAMPLES, None, tmp_path)
+    assert jax.tree.map(lambda x: np.asarray(x).tolist(), list(cached)) == SAMPLES
+    assert cached.column("text").tolist() == [sample["text"] for sample in SAMPLES]
+    again = djs.cache(
+        cached[::-1], lambda s: {"t": s["text"], "n": [s["meta"]["id"] + 1]}, tmp_path
+    )
+    assert list(again) == [{"t": "", "n": [3]}, {"t": SAMPLES[0]["text"], "n": [2]}]
+
+
+def test_a_map_needs_a_version_which_names_the_cache(tmp_path, recwarn):
+    def cached(factor, values=(1, 2), **options):
+        dataset = djs.as_dataset({"x": values}).map(lambda sample: {"y": sample["x"] * factor})
+        return djs.cache(dataset, None, tmp_path, **options).column("y").tolist()
+
+    with pytest.raises(ValueError, match="has a map.*version="):
+        cached(2)
+    assert [cached(2, version=1), cached(2, version=1), cached(3, version="b")] == [
+        [2, 4],
+        [2, 4],
+        [3, 6],
+    ]
+    assert cached(2, (1, 5), version=1) == [2, 10]
+    assert len(folders(tmp_path)) == 3 and not recwarn.list
+    with pytest.warns(UserWarning, match="not what the cache"):  # the version was forgotten
+        assert cached(4, version=1) == [4, 8]
+
+
+def test_a_subset_may_leave_out_the_bad_samples(tmp_path):
+    dataset = djs.as_dataset({"x": [1, None, 3, 4]})
+    assert djs.cache(dataset[[0, 2]], None, tmp_path).column("x").tolist() == [1, 3]
+    assert djs.cache(dataset[2:], None, tmp_path).column("x").tolist() == [3, 4]
+
+
+def test_bfloat16_is_named(tmp_path):
+    with pytest.raises(TypeError, match="'x' is bfloat16.*float32"):
+        djs.cache({"x": np.ones((2, 2), jnp.bfloat16)}, None, tmp_path)

@@ -1,6 +1,7 @@
 """The read stage, and the search for bad rows."""
 
 import collections
+import shutil
 import threading
 
 import numpy as np
@@ -69,3 +70,80 @@ def test_states_are_compared_both_ways(make):
     for lost in state.keys() - {"version", "checksum"}:
         with pytest.raises(ValueError, match=f"{lost}: .*not saved"):
             iterator.set_state(resealed({key: state[key] for key in state if key != lost}))
+
+
+def test_a_folder_that_vanishes_is_an_error_even_after_a_skip(folder):
+    data.image_path(folder, 1).write_bytes(b"")
+    iterator = djs.load(djs.ImageFolder(folder), identify, batch_size=4, on_error="skip")
+    with pytest.warns(UserWarning, match="skipped"):
+        list(iterator)
+        shutil.rmtree(folder)
+        with pytest.raises(
+            djs.DataError, match="all 37 samples that were tried fail.*No such file"
+        ):
+            list(iterator), list(iterator)
+
+
+@pytest.mark.parametrize("transform", [None, lambda sample: {"id": sample["id"] + 0}])
+def test_users_code_runs_one_at_a_time_by_default(transform, folder):
+    inside, overlaps = threading.Lock(), []
+
+    def careful(sample):
+        overlaps.append(not inside.acquire(blocking=False))
+        threading.Event().wait(0.002)
+        inside.release()
+        return {"id": sample["label"]}
+
+    dataset = djs.ImageFolder(folder).map(careful)  # the files are read by many threads
+    assert len(valid_ids(djs.load(dataset, transform, batch_size=16))) == 37
+    assert not any(overlaps)
+
+
+@pytest.mark.parametrize("batch_size", [4, 256])
+def test_readers_are_in_flight_together_even_beyond_one_batch(batch_size):
+    together = threading.Barrier(16, timeout=60)
+
+    class Slow:
+        arrived = 0
+
+        def __len__(self):
+            return 1024
+
+        def __getitem__(self, i):
+            if threading.current_thread().name == "djs-read" and i >= 256:
+                with lock:
+                    self.arrived += 1
+                    early = self.arrived <= 16
+                if early:
+                    together.wait()
+            threading.Event().wait(0.006 * (i < 256))
+            return {"id": i}
+
+    lock = threading.Lock()
+    assert valid_ids(djs.load(Slow(), batch_size=batch_size, readers=16)) == list(range(1024))
+
+
+class Stuck:
+    """Sample 101 does not return until it is released. No type is inferred from it."""
+
+    def __init__(self):
+        self.release, self.gave_up = threading.Event(), False
+
+    def __len__(self):
+        return 2000
+
+    def __getitem__(self, i):
+        if i == 101:
+            self.gave_up = not self.release.wait(20)
+        return {"id": i}
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.parametrize("readers", [None, 4])
+def test_the_batch_before_a_stuck_sample_is_delivered(readers, prefetch):
+    dataset, options = Stuck(), {"batch_size": 50, "readers": readers, "prefetch": prefetch}
+    iterator = djs.load(dataset, lambda sample: {"id": sample["id"] + 0}, **options)
+    assert valid_ids([next(iterator), next(iterator)]) == list(range(100))
+    assert not dataset.gave_up
+    dataset.release.set()
+    assert valid_ids(iterator) == list(range(100, 2000))

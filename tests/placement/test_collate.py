@@ -1,13 +1,15 @@
 import jax
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from nvidia.dali import fn, types
 from PIL import Image
 
 import dali_jax_sharding as djs
 from dali_jax_sharding._util import arguments
 from tests import data
-from tests.helpers import epochs, pipeline, rows_on
+from tests.helpers import epochs, mesh, pipeline, rows_on, valid_ids
 from tests.placement.test_assembly import hand_off  # noqa: F401
 
 LENGTHS = [3, 1, 4, 2, 5, 9, 2, 6, 16, 1, 1, 1, 4, 4, 4, 4]
@@ -136,3 +138,63 @@ def test_resize_to_agrees_with_pillow(channels, cores, monkeypatch):
 def test_resize_to_does_not_alias(shape):
     stripes = np.broadcast_to(np.arange(shape[0])[:, None] % 2 * 255, shape).astype(np.uint8)
     assert np.abs(resized([stripes], 24, 24) - 127.5).max() < 8
+
+
+@pytest.mark.parametrize("dynamic", [True, False])
+@pytest.mark.parametrize(("axis", "longest"), [(0, 9), (1, 9), (1, 4), (-1, 9)])
+def test_any_axis_is_padded_or_cut(axis, longest, dynamic, hand_off):  # noqa: F811
+    lengths = [0, 1, 4, longest] if dynamic else [longest] * 4  # a copy on a device must be dense
+    samples = [np.moveaxis(data.noise(n, (n, 2, 3)), 0, axis).copy() for n in lengths]
+    made = pipeline(lambda: fn.external_source(lambda: samples), 4, exec_dynamic=dynamic)
+    collate = {"x": djs.pad_to(5, 7, "n", axis=axis, truncate=True)}
+    batch = next(djs.ShardedIterator(made, ["x"], sharding=rows_on(2), collate=collate))
+    assert batch["n"].tolist() == [min(n, 5) for n in lengths]
+    for row, sample in zip(batch["x"], samples, strict=True):
+        widths = [(0, 5 * (i == axis % 3)) for i in range(3)]
+        expected = np.pad(sample, widths, constant_values=7).take(range(5), axis)
+        np.testing.assert_array_equal(row, expected, strict=True)
+
+
+@pytest.mark.parametrize("transform", [None, lambda s: {**s, "x": fn.copy(s["x"])}])
+def test_a_sample_that_is_too_long_is_named_or_masked(transform):
+    dataset = {"id": range(300), "x": [[i] * (9 if i in (70, 299) else 2) for i in range(300)]}
+    options = {"batch_size": 64, "collate": {"x": djs.pad_to([2, 8])}}
+    with pytest.raises(djs.DataError, match="step 1.*sample 70.*length 9.*truncate=True"):
+        list(djs.load(dataset, transform, **options))
+    with pytest.warns(UserWarning, match="skipped sample (70|299):.*length 9"):
+        batches = epochs(djs.load(dataset, transform, on_error="skip", **options))
+    assert valid_ids(batches) == [i for i in range(300) if i not in (70, 299)]
+    assert {batch["x"].shape for batch in batches} == {(64, 2)}
+
+
+def test_every_length_must_divide_from_the_start():
+    options = {"batch_size": 2, "sharding": NamedSharding(mesh(2, 2), P("data", "model"))}
+    with pytest.raises(ValueError, match=r"'x' of shape \(2, 3\) does not divide"):
+        djs.load({"x": [[1] * 8] * 2}, collate={"x": djs.pad_to([3, 8])}, **options)
+
+
+@pytest.mark.parametrize("size", [(8, 16), (64, 32)])
+def test_nearest_agrees_with_pillow(size):
+    masks = [
+        data.noise(i, shape).astype(np.int32) * 1000 for i, shape in enumerate([(37, 50), (9, 7)])
+    ]
+    batch = next(
+        djs.load({"x": masks}, batch_size=2, collate={"x": djs.resize_to(*size, nearest=True)})
+    )
+    expected = [np.asarray(Image.fromarray(m).resize(size[::-1], Image.NEAREST)) for m in masks]
+    np.testing.assert_array_equal(batch["x"], np.stack(expected), strict=True)
+
+
+def test_channels_first_images_are_not_resized():
+    def planar(image):
+        return {"x": fn.transpose(fn.reshape(image, layout="HWC"), perm=[2, 0, 1])}
+
+    images, collate = np.stack([data.noise(0)] * 2), {"x": djs.resize_to(8, 8)}
+    with pytest.raises(ValueError, match="needs the layout HWC, but 'x' is CHW"):
+        djs.load({"x": images}, lambda s: planar(s["x"]), batch_size=2, collate=collate)
+    with pytest.raises(ValueError, match="needs the layout HWC, but 'x' is CHW"):
+        djs.data_iterator(lambda: planar(fn.external_source(lambda: images)), collate=collate)(
+            batch_size=2
+        )
+    with pytest.warns(UserWarning, match="if they come first"):  # NumPy has no layouts
+        djs.load({"x": images.transpose(0, 3, 1, 2)}, batch_size=2, collate=collate, prefetch=0)

@@ -15,8 +15,8 @@ from dali_jax_sharding.datasets.sources.arrow_columns import ArrowColumn, column
 class ArrowDataset(ColumnDataset):
     """Its types are those that the table declares. A struct is a nested dict."""
 
-    def __init__(self, table: pa.Table) -> None:
-        self._stored = columns_of(table)
+    def __init__(self, table: pa.Table | pa.RecordBatch) -> None:
+        self._stored = columns_of(pa.table(table))
         super().__init__(self._stored, len(table))
 
     def _state_fingerprint(self) -> Fingerprint:
