@@ -5,7 +5,6 @@ import itertools
 import json
 import statistics
 import time
-from typing import Any
 
 import jax
 
@@ -18,7 +17,10 @@ from dali_jax_sharding.entry_points.load import load
 _ROUNDS = 3
 
 
-def _rate(dataset: Any, batch_size: int, seconds: float, num_threads: int, prefetch: int) -> float:
+def _rate(
+    dataset: inputs.LabelledFiles, batch_size: int, seconds: float, num_threads: int, prefetch: int
+) -> float:
+    """Measures images per second with one setting."""
     with load(
         dataset,
         **inputs.training_transform(224),
@@ -44,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
     settings = list(itertools.product(sorted({max(1, cores // 2), cores, 2 * cores}), (1, 2, 4)))
     rates: dict[tuple[int, int], list[float]] = {setting: [] for setting in settings}
     with Progress("Measuring", _ROUNDS * len(settings)) as progress:
-        for setting in settings * _ROUNDS:  # interleaved, so a busy moment hits no one setting
+        for setting in settings * _ROUNDS:  # in turns, so that a busy moment slows all of them
             rates[setting].append(_rate(dataset, batch_size, options.seconds / _ROUNDS, *setting))
             progress.advance()
     results = [

@@ -24,6 +24,8 @@ from sklearn.datasets import load_digits
 import dali_jax_sharding as djs
 from dali_jax_sharding._util.progress import Progress
 
+Layers = list[dict[str, jax.Array]]
+
 _CREDIT = "UCI handwritten digits (E. Alpaydin and C. Kaynak), from scikit-learn"
 _SIDE = 16
 _RULES = [("0/w", P(None, "model")), ("0/b", P("model")), ("1/w", P("model", None))]
@@ -52,7 +54,7 @@ def _augment(sample: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _network(key: jax.Array) -> list[dict[str, jax.Array]]:
+def _network(key: jax.Array) -> Layers:
     shapes = list(itertools.pairwise((_SIDE * _SIDE, 256, 128, 10)))
     return [
         {"w": jax.nn.initializers.he_normal()(layer_key, shape), "b": jnp.zeros(shape[1])}
@@ -60,14 +62,14 @@ def _network(key: jax.Array) -> list[dict[str, jax.Array]]:
     ]
 
 
-def _logits(layers: Any, images: jax.Array) -> jax.Array:
+def _logits(layers: Layers, images: jax.Array) -> jax.Array:
     x = images.reshape(len(images), -1) / 255
     for layer in layers[:-1]:
         x = jax.nn.relu(x @ layer["w"] + layer["b"])
     return x @ layers[-1]["w"] + layers[-1]["b"]
 
 
-def _train(batches: djs.ShardedIterator, mesh: Mesh, epochs: int) -> Any:
+def _train(batches: djs.ShardedIterator, mesh: Mesh, epochs: int) -> Layers:
     optimizer = optax.adam(optax.cosine_decay_schedule(4e-3, epochs * len(batches)))
 
     def init(key: jax.Array) -> Any:
@@ -75,8 +77,8 @@ def _train(batches: djs.ShardedIterator, mesh: Mesh, epochs: int) -> Any:
         return layers, optimizer.init(layers)
 
     @djs.jit_step(states=2)
-    def step(layers: Any, moments: Any, batch: Any) -> Any:
-        def loss(layers: Any) -> jax.Array:
+    def step(layers: Layers, moments: Any, batch: dict[str, jax.Array]) -> Any:
+        def loss(layers: Layers) -> jax.Array:
             logits = _logits(layers, batch["image"])
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"])
             return djs.masked_mean(losses, batch["valid"])
@@ -94,11 +96,11 @@ def _train(batches: djs.ShardedIterator, mesh: Mesh, epochs: int) -> Any:
     return state[0]
 
 
-def _evaluate(layers: Any, batches: djs.ShardedIterator) -> tuple[int, int]:
+def _evaluate(layers: Layers, batches: djs.ShardedIterator) -> tuple[int, int]:
     """Counts the right answers and the images. The mask keeps padding out of both."""
 
     @djs.jit_step(update=False)
-    def count(layers: Any, batch: Any) -> jax.Array:
+    def count(layers: Layers, batch: dict[str, jax.Array]) -> jax.Array:
         right = _logits(layers, batch["image"]).argmax(-1) == batch["label"]
         return jnp.stack([right & batch["valid"], batch["valid"]]).sum(-1)
 

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import ctypes
 import importlib.metadata
 import json
 import platform
@@ -13,11 +12,12 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from nvidia import dali
-from nvidia.dali import backend, fn
+from nvidia.dali import fn
 
 from dali_jax_sharding import __version__
 from dali_jax_sharding.cli import inputs
 from dali_jax_sharding.cli.output import columns
+from dali_jax_sharding.dali import private
 from dali_jax_sharding.entry_points.data_iterator import data_iterator, decoder_device
 
 _STEPS, _ROWS, _WIDTH = 6, 4, 2**14
@@ -33,14 +33,6 @@ def _versions() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions
-
-
-def _dali_gpus() -> list[int]:
-    try:
-        ctypes.CDLL("libcuda.so.1")  # with no driver, DALI would print a complaint of its own
-        return list(range(backend.GetCUDADeviceCount()))
-    except (OSError, RuntimeError):
-        return []
 
 
 def _hand_off(placement: dict[str, Any], *, copies: bool, exec_dynamic: bool = True) -> str | None:
@@ -86,7 +78,7 @@ def _self_test() -> dict[str, str | None]:
     for name, test in tests.items():
         try:
             problems[name] = test()
-        except Exception as error:  # whatever it is, it is the finding
+        except Exception as error:  # a check that raises has failed, and the others still run
             problems[name] = " ".join(f"{type(error).__name__}: {error}".split())
     return problems
 
@@ -95,7 +87,7 @@ def run(options: argparse.Namespace) -> int:
     devices = jax.local_devices()
     gpus = {
         "jax": sorted(device.local_hardware_id for device in devices if device.platform == "gpu"),
-        "dali": _dali_gpus(),
+        "dali": list(range(private.gpu_count())),
     }
     mismatch = (
         f"JAX sees GPUs {gpus['jax']} and DALI sees {gpus['dali']}; install both for this "

@@ -15,10 +15,12 @@ from dali_jax_sharding.datasets.formats.manifest.dataset import Manifest
 from dali_jax_sharding.entry_points.data_iterator import decoder_device
 from dali_jax_sharding.placement.collate import resize_to
 
+LabelledFiles = ImageFolder | Manifest
+
 _MANIFEST_FLAGS = "root delimiter encoding skip_rows header path_column label_column".split()
 
 
-def open_dataset(options: argparse.Namespace) -> ImageFolder | Manifest:
+def open_dataset(options: argparse.Namespace) -> LabelledFiles:
     given = {k: v for k, v in vars(options).items() if k in _MANIFEST_FLAGS and v is not None}
     if not os.path.exists(options.data):
         raise ValueError(f"{options.data!r} does not exist; give a folder or a manifest")
@@ -34,6 +36,7 @@ def over_local_devices() -> NamedSharding:
 
 
 def default_batch_size(per_device: int, least: int) -> int:
+    """Gives a size that the devices divide, with at least `least` rows in all."""
     devices = jax.local_device_count()
     return devices * max(per_device, -(-least // devices))
 

@@ -99,7 +99,7 @@ def _sheet(
     return sheet
 
 
-def _font() -> Any:
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     try:
         return ImageFont.truetype("DejaVuSans.ttf", 13)  # it has more scripts than Pillow's own
     except OSError:

@@ -12,15 +12,17 @@ class Graph:
     """What a transform reads and returns. Two traces of one transform are equal."""
 
     names: tuple[str, ...]
+    """The names of all outputs, in the order in which the transform returns them."""
     passed: Mapping[str, str]
-    """The outputs that are fields as they are, and never enter DALI, with those fields."""
+    """Maps each output that is an unchanged field to that field. These bypass DALI."""
     fed: Mapping[str, str]
-    """The fields that DALI is given, with the names of their sources."""
+    """Maps each field that an operator reads to the name of its `external_source`."""
     generators: int = 0
     """How many independent streams of random numbers its operators draw from."""
     operators: tuple[str, ...] = ()
+    """The kind of each operator. Saved states record these."""
     signature: str = ""
-    """A hash of the operators, their arguments and their wiring."""
+    """A hash of the operators, their arguments and their wiring. Caches are named after it."""
     opaque: tuple[str, ...] = ()
     """The operators that run code which the signature does not cover."""
 

@@ -5,17 +5,17 @@ there, and not in a user's batches.
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from nvidia.dali import Pipeline
+from nvidia.dali import Pipeline, backend
+from nvidia.dali.data_node import DataNode
 from nvidia.dali.pipeline import _collect_ops
 from nvidia.dali.types import PipelineAPIType
-
-Node = Any
 
 _ROW_STRIDE = 65537  # how far DALI's generators skip ahead from one row to the next
 
@@ -34,10 +34,12 @@ class Operator:
     inputs: tuple[tuple[int, int], ...]
     """For each input: the operator's place in the list, and which of its outputs."""
     positional_inputs: int
+    """How many of `inputs` are positional. They come first, and the keyword inputs follow."""
     random: bool
     stateful: bool
+    """It remembers something from step to step. Readers and random operators do."""
     call: int
-    """Equal for the operators that one call made for several sets of inputs."""
+    """Identifies the call that made it. `fn.flip([a, b])` makes two operators in one call."""
     handle: Any
     """DALI's own object. Only this file may look inside it."""
 
@@ -48,6 +50,7 @@ class Operator:
 
     @property
     def runs_python(self) -> bool:
+        """Says whether it calls the user's own code, as `fn.python_function` does."""
         return "Function" in self.kind or "Numba" in self.kind
 
 
@@ -78,14 +81,16 @@ def operators(pipeline: Pipeline) -> list[Operator]:
     return listed
 
 
-def _nodes(outputs: Sequence[Any]) -> list[Node]:
-    return [node for node in outputs if hasattr(node, "source")]
+def _nodes(outputs: Sequence[object]) -> list[DataNode]:
+    return [node for node in outputs if isinstance(node, DataNode)]
 
 
 def keyword_inputs(pipeline: Pipeline) -> list[str]:
     """Lists the keywords under which operators take other operators' outputs, in graph order.
 
-    Only the serialised graph has them: protobuf field 4 of an input whose field 3 is true.
+    For `fn.flip(x, horizontal=coin)` that is `["horizontal"]`. DALI's Python objects forget the
+    keywords, so they are read from the serialised graph. That is a protobuf message, in which a
+    keyword input has "cpu" in field 2, true in field 3 and its keyword in field 4.
     """
     serialised = pipeline.serialize()
     return [
@@ -99,7 +104,7 @@ def returned(pipeline: Pipeline) -> tuple[Any, ...]:
     return tuple(pipeline._graph_out or ())
 
 
-def producer(node: Node) -> tuple[str, int | None]:
+def producer(node: DataNode) -> tuple[str, int | None]:
     """Names the operator that a node comes from, and which of its outputs the node is."""
     return node.source.name, node.index
 
@@ -116,7 +121,7 @@ def random_state(key: int, first_row: int, rows: int) -> np.ndarray:
     return np.tile(np.array(words, np.uint32), (rows, 1))
 
 
-def set_random_state(operator: Operator, state: Node) -> None:
+def set_random_state(operator: Operator, state: DataNode) -> None:
     """Makes a random operator take its generator's state from a node at every step."""
     spec = operator.handle.spec
     spec.AddArgumentInput("_random_state", state.name, state.ndim, state.dtype, state.layout)
@@ -130,11 +135,13 @@ class Source:
     indexed: bool
     """It is a function of the position, so a checkpoint can resume it."""
     endless: bool
+    """It starts again after its last batch, without ending the epoch."""
     lends_memory: bool
     """DALI may pass the source's own buffer on, and the source may then overwrite it."""
 
 
 def sources(pipeline: Pipeline) -> list[Source]:
+    """Describes each `external_source` of a pipeline."""
     found = []
     for operator in operators(pipeline):
         if operator.kind == "ExternalSource":
@@ -159,23 +166,27 @@ def has_iter_setup(pipeline: Pipeline) -> bool:
 
 
 def is_pipeline_def(function: object) -> bool:
+    """Says whether a function is decorated with `@pipeline_def`."""
     return getattr(function, "_is_pipeline_def", False)
 
 
 def has_run(pipeline: Pipeline) -> bool:
+    """Says whether a step has been run or scheduled, or `take_over` has been called."""
     return pipeline._api_type is not None
 
 
 def take_over(pipeline: Pipeline) -> None:
-    """Marks a pipeline as run, and drops DALI's check against mixing its APIs.
+    """Reserves a pipeline for `schedule_run`, and makes `has_run` true for it.
 
-    That check defines a class on every call, which is a quarter of the time of a small step.
+    DALI checks on every call that `run` and `schedule_run` are not mixed. That check is turned
+    off, since it defines a class each time, which takes a quarter of the time of a small step.
     """
     pipeline._api_type = PipelineAPIType.SCHEDULED
     pipeline._check_api_type_scope = contextlib.nullcontext
 
 
 def is_checkpointing(pipeline: Pipeline) -> bool:
+    """Says whether `checkpoint()` may be called."""
     return bool(pipeline._enable_checkpointing)
 
 
@@ -185,7 +196,7 @@ def enable_checkpointing(pipeline: Pipeline) -> None:
 
 
 def progress(pipeline: Pipeline) -> tuple[int, int]:
-    """Gives the times its sources have ended, and the batches returned since.
+    """Counts the epochs that its sources have finished, and the batches returned since then.
 
     Both are in every checkpoint, whichever iterator wrote it.
     """
@@ -203,6 +214,15 @@ def output_gpu(pipeline: Pipeline) -> int | None:
     outputs = pipeline._names_and_devices
     on_host = outputs is not None and all(device == "cpu" for _, device in outputs)
     return None if on_host else pipeline.device_id
+
+
+def gpu_count() -> int:
+    """Counts the GPUs that DALI can use."""
+    try:
+        ctypes.CDLL("libcuda.so.1")  # with no driver, DALI would print a complaint of its own
+        return backend.GetCUDADeviceCount()
+    except (OSError, RuntimeError):
+        return 0
 
 
 def shut_down(pipeline: Pipeline) -> None:

@@ -22,6 +22,7 @@ class ReaderPipeline:
         self._error: Exception | None = None
 
     def start(self) -> None:
+        """Schedules the first steps. Later calls do nothing."""
         if not self._started:
             self._started = True
             private.take_over(self.pipeline)
@@ -33,10 +34,12 @@ class ReaderPipeline:
         return self._error is None and self.pipeline.empty()
 
     def restart(self) -> None:
+        """Begins the next epoch of a source that has ended."""
         self.pipeline.reset()
         self._schedule()
 
     def pull(self) -> list[Rows]:
+        """Waits for the next step, returns its outputs, and schedules another."""
         if self._error is not None and self.pipeline.empty():
             raise self._error
         outputs = [

@@ -1,7 +1,7 @@
 """DALI's batches as the rows that placement takes."""
 
 import ctypes
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,11 @@ from dali_jax_sharding.errors import DataError
 from dali_jax_sharding.placement import buffers
 from dali_jax_sharding.placement.buffers import DeviceRows, Rows
 
+Batch: TypeAlias = tensors.TensorListCPU | tensors.TensorListGPU
+"""One output of one step."""
 
-def to_rows(batch: Any, *, copy: bool) -> Rows:
+
+def to_rows(batch: Batch, *, copy: bool) -> Rows:
     """Wraps a `TensorList`. With `copy`, the result survives DALI's overwriting the buffer."""
     if not isinstance(batch, tensors.TensorListCPU):
         return copied_on_device(batch) if copy else device_rows(batch)
@@ -24,7 +27,7 @@ def to_rows(batch: Any, *, copy: bool) -> Rows:
     return [np.array(sample) if copy else np.asarray(sample) for sample in batch]
 
 
-def device_rows(batch: Any) -> DeviceRows:
+def device_rows(batch: Batch) -> DeviceRows:
     """Hands a batch over through DLPack, so that it never visits the host."""
     return DeviceRows(
         shapes=[tuple(shape) for shape in batch.shape()],
@@ -35,7 +38,8 @@ def device_rows(batch: Any) -> DeviceRows:
     )
 
 
-def copied_on_device(batch: Any) -> jax.Array:
+def copied_on_device(batch: Batch) -> jax.Array:
+    """Copies a GPU batch into memory that JAX owns."""
     if not batch.is_dense_tensor():
         raise DataError(
             f"a GPU output is ragged ({batch.shape()[:4]}) in a pipeline that reuses its "

@@ -15,6 +15,7 @@ from dali_jax_sharding.datasets.contract import Field
 
 
 def generator_source(generator: int) -> str:
+    """Names the `external_source` through which a generator gets its state."""
     return f"random state {generator}"
 
 
@@ -27,13 +28,15 @@ def generator_state(seed: int, epoch: int, generator: int, position: int, rows: 
 def trace(
     transform: Transform, fields: Mapping[str, Field], **options: Any
 ) -> tuple[Pipeline, Graph]:
-    """Defines a pipeline, with `Pipeline`'s options, for the outputs that need one.
+    """Calls the transform inside a new pipeline, and describes the graph that it makes.
 
-    On the CPU it reads the fields where they are, so they must outlive the step.
+    `options` are the arguments of `Pipeline`. The pipeline is not yet built, and its outputs are
+    `Graph.computed`. On the CPU it does not copy the fields that it is fed, so they must stay
+    unchanged until the step has finished.
     """
     lend = options["device_id"] is None
 
-    def define() -> Any:
+    def define() -> tuple[dict[str, DataNode], Mapping[str, DataNode]]:
         sample = {}
         for i, name in enumerate(fields):
             layout = fields[name].layout or None
@@ -46,7 +49,8 @@ def trace(
         except TypeError as error:
             if not private.means_conditionals_needed(error):
                 raise
-            # Only on demand: rewriting a function needs its source, and warns without it.
+            # The transform has an `if` on a node. Conditionals are not always enabled, since DALI
+            # then rewrites the function, and warns if it cannot find the function's source.
             pipeline = pipeline_def(define, enable_conditionals=True, **options)()
     except KeyError as error:
         raise ValueError(
@@ -80,12 +84,15 @@ def trace(
 
 
 def keyword_inputs(transform: Transform, fields: Mapping[str, Field]) -> list[str]:
-    """Completes a graph's signature, which has each input but not the keyword that it goes by."""
+    """Lists the keywords under which the transform's operators take nodes.
+
+    `Graph.signature` is the same for `horizontal=coin` and `vertical=coin`. This tells them apart.
+    """
     pipeline, _ = trace(transform, fields, batch_size=1, num_threads=1, device_id=None)
     return private.keyword_inputs(pipeline)
 
 
-def _check_outputs(outputs: Any) -> None:
+def _check_outputs(outputs: object) -> None:
     if not isinstance(outputs, Mapping) or not outputs:
         raise TypeError(f"the transform must return a dict of DALI nodes, got {outputs!r:.80}")
     for name, node in outputs.items():
@@ -96,7 +103,7 @@ def _check_outputs(outputs: Any) -> None:
             )
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Writes an operator's arguments as JSON, without addresses that change between runs."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
@@ -106,6 +113,7 @@ def _plain(value: Any) -> Any:
 
 
 def _refuse_unkeyable(listed: Sequence[Operator], own_sources: Mapping[str, str]) -> None:
+    """Raises if a row's result could depend on the other rows of its block, or on earlier steps."""
     depths: list[int] = []  # how many `if` statements each operator is inside
     for op in listed:
         depth = max((depths[source] for source, _ in op.inputs), default=0)
@@ -136,7 +144,7 @@ def _key_generators(pipeline: Pipeline, operators: Sequence[Operator]) -> int:
     As in any DALI pipeline, operators with the same `seed`, or from one call on several inputs,
     draw the same numbers: that is how an image and its mask get the same crop.
     """
-    states: dict[tuple[str, int], Any] = {}
+    states: dict[tuple[str, int], DataNode] = {}
     with pipeline:
         for op in operators:
             if op.random:

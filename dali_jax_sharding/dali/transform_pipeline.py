@@ -30,9 +30,11 @@ class TransformPipeline:
         self._pipeline: Pipeline | None = None
         self._lent: list[HostRows] = []
         self.layouts: dict[str, str] = {}
+        """DALI's layout of each output, such as "HWC", once a block has been collected."""
         self._ready()
 
     def _ready(self) -> Pipeline:
+        """Returns the pipeline, and first builds it if this is the start or a block has failed."""
         if self._pipeline is None:
             pipeline, traced = tracing.trace(
                 self._transform, self._fields, prefetch_queue_depth=1, **self._options
@@ -88,7 +90,8 @@ class TransformPipeline:
         return rows
 
     def _is_lent(self, rows: HostRows) -> bool:
-        # DALI passes on a whole batch or none of it, so one row tells. An empty one does not.
+        # DALI passes on the memory of a whole batch or of none of it, so it is enough to look at
+        # one row. That row must not be empty, since an empty array shares memory with nothing.
         i = next((i for i in range(len(rows)) if rows[i].size), 0)
         return any(np.may_share_memory(_row(rows, i), _row(field, i)) for field in self._lent)
 

@@ -2,11 +2,20 @@
 
 import numpy as np
 import pytest
-from nvidia.dali import fn
+from nvidia.dali import Pipeline, fn, pipeline_def, types
 
 from dali_jax_sharding.dali import private
 from dali_jax_sharding.placement.buffers import ALIGNMENT
+from tests import data
 from tests.helpers import pipeline
+
+OPTIONS = {"batch_size": 2, "num_threads": 1, "device_id": None}
+
+
+def failure(action):
+    with pytest.raises(Exception) as caught:
+        action()
+    return caught.value
 
 
 @pytest.mark.parametrize("built", [False, True])
@@ -57,3 +66,138 @@ def test_output_buffers_are_aligned_and_outlive_their_pipeline(reader):
     private.shut_down(made)
     assert np.ravel(held).tolist() == list(range(9)) * 2
     assert {array.ctypes.data % ALIGNMENT for array in held} == {0}
+
+
+def branching():
+    x = fn.random.uniform()
+    if x > 0:
+        x = fn.copy(x)
+    return x
+
+
+def test_the_operators_of_an_if_are_recognised():
+    listed = private.operators(pipeline_def(branching, enable_conditionals=True, **OPTIONS)())
+    copy = next(op for op in listed if op.kind == "Copy")
+    assert (listed[copy.inputs[0][0]].nesting, copy.nesting, listed[-1].nesting) == (1, 0, -1)
+
+
+def test_operators_of_one_call_and_operators_that_run_python_are_recognised():
+    def define():
+        x = fn.ones()
+        return (
+            *fn.copy([x, x]),
+            fn.copy(x),
+            fn.python_function(x, function=abs),
+            fn.dl_tensor_python_function(x, function=list),
+        )
+
+    listed = private.operators(pipeline(define, 2))
+    assert listed[1].call == listed[2].call != listed[3].call
+    assert [op.runs_python for op in listed] == [False] * 4 + [True] * 2
+
+
+def test_keyword_inputs_are_listed_in_graph_order():
+    def define():
+        coin = fn.random.coin_flip()
+        return fn.rotate(fn.flip(fn.ones(shape=[2, 2, 1]), vertical=coin), angle=coin * 9.0)
+
+    made = pipeline(define, 2)
+    rotate = private.operators(made)[-1]
+    assert (len(rotate.inputs), rotate.positional_inputs) == (2, 1)
+    assert private.keyword_inputs(made) == ["vertical", "angle"]
+
+
+def test_what_a_function_returned_and_who_produced_it(reader):
+    made = pipeline_def(lambda: {"id": reader("file", 4)(name="r")}, **OPTIONS)()
+    (outputs,) = private.returned(made)
+    assert private.producer(outputs["id"]) == ("r", 1)
+
+
+def philox(key, counter):
+    """Philox4x32-10, from Salmon and others, "Parallel Random Numbers: As Easy as 1, 2, 3"."""
+    for _ in range(10):
+        a, b = divmod(0xD2511F53 * counter[0], 2**32), divmod(0xCD9E8D57 * counter[2], 2**32)
+        counter = [b[0] ^ counter[1] ^ key[0], b[1], a[0] ^ counter[3] ^ key[1], a[1]]
+        key = [(key[0] + 0x9E3779B9) % 2**32, (key[1] + 0xBB67AE85) % 2**32]
+    return counter
+
+
+@pytest.mark.parametrize("first_row", [0, 5, 2**16 - 2, 2**40])
+def test_a_row_draws_the_philox_sequence_of_its_key_and_position(first_row):
+    key = 0x0123456789ABCDEF
+    made = pipeline(lambda: fn.random.uniform(range=[0, 1]), 3)
+    with made:
+        state = fn.external_source(lambda: private.random_state(key, first_row, 3))
+    private.set_random_state(private.operators(made)[0], state)
+    sequences = [divmod(65537 * (first_row + row), 2**32) for row in range(3)]
+    words = [philox([key % 2**32, key >> 32], [0, 0, low, high])[0] for high, low in sequences]
+    for _ in range(2):  # the state is taken anew at every step
+        np.testing.assert_allclose(made.run()[0].as_array(), np.divide(words, 2**32), atol=1e-6)
+
+
+def test_decorated_functions_and_subclasses_that_feed_are_recognised():
+    class Fed(Pipeline):
+        def iter_setup(self):
+            pass
+
+    assert private.is_pipeline_def(pipeline_def(branching))
+    assert not private.is_pipeline_def(branching)
+    assert private.has_iter_setup(Fed(**OPTIONS))
+    assert not private.has_iter_setup(Pipeline(**OPTIONS))
+
+
+def test_a_pipeline_that_is_taken_over_runs_without_the_check_of_its_api(reader):
+    checked, taken = (pipeline(reader("file", 4), 2) for _ in "12")
+    checked.schedule_run()
+    assert "Mixing pipeline API" in str(failure(checked.run))
+    taken.build()
+    private.take_over(taken)
+    assert private.has_run(taken)
+    taken.schedule_run()
+    assert taken.share_outputs()[0].as_array().ravel().tolist() == [0, 1]
+    taken.release_outputs()
+    assert taken.run()[0].as_array().ravel().tolist() == [2, 3]
+
+
+def test_workers_start_before_the_build_and_only_once(reader):
+    made = pipeline(reader("file", 4), 2)
+    private.start_workers(made)
+    assert made.num_outputs == 1  # the graph is known from here on
+    made.build()
+    restored = Pipeline.deserialize(made.serialize())  # it is built, and has no Python graph
+    private.start_workers(restored)
+    assert private.operators(restored) == []
+    assert restored.run()[0].as_array().ravel().tolist() == [0, 1]
+
+
+def test_gpus_are_counted_quietly(capfd):
+    assert private.gpu_count() >= 0 and capfd.readouterr() == ("", "")
+
+
+def test_errors_are_recognised_by_their_text(reader):
+    separated = {"prefetch_queue_depth": {"cpu_size": 2, "gpu_size": 2}, "exec_dynamic": False}
+    errors = {
+        private.means_too_many_shards: pipeline(lambda: reader("file", 4)(num_shards=5), 2).build,
+        private.means_no_checkpointing: pipeline(
+            reader("file", 4), 2, enable_checkpointing=True, **separated
+        ).checkpoint,
+        private.means_conditionals_needed: pipeline_def(branching, **OPTIONS),
+    }
+    for expected, action in errors.items():
+        error = failure(action)
+        assert [means for means in errors if means(error)] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("content", "operation", "reason"),
+    [
+        (b"words", fn.decoders.image, "fn.decoders.image failed: the data is truncated, corrupt"),
+        (data.flat(0)[:50], fn.decoders.image, "fn.decoders.image failed: the data is truncated"),
+        (b"abc", lambda x: x[5], "failed: Index 5 is out of range"),
+    ],
+)
+def test_a_reason_is_one_line_with_the_operator(content, operation, reason):
+    made = pipeline(lambda: operation(types.Constant(np.frombuffer(content, np.uint8))), 1)
+    shortened = private.reason(failure(made.run))
+    assert reason in shortened and "\n" not in shortened
+    assert private.reason(OSError("gone")) == "OSError: gone"
