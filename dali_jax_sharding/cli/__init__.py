@@ -19,10 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *where, **more: _say("warning", message)
-            if getattr(options, "cpu_devices", None):
-                importlib.import_module("jax").config.update(
-                    "jax_num_cpu_devices", options.cpu_devices
-                )
+            if "cpu_devices" in options:  # all the commands that use devices have this flag
+                _start_jax(options.cpu_devices)
             return importlib.import_module(f"{__name__}.{options.command}").run(options)
     except KeyboardInterrupt:
         return 130
@@ -36,6 +34,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, TypeError, OSError, RuntimeError) as error:
         _say("error", error)
         return 1 if isinstance(error, RuntimeError) else 2  # a DataError is a RuntimeError
+
+
+def _start_jax(cpu_devices: int | None) -> None:
+    import jax
+
+    if cpu_devices:
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
+    try:
+        jax.local_devices()
+    except (AssertionError, RuntimeError) as error:  # a missing GPU is a bare AssertionError
+        if not (platforms := os.environ.get("JAX_PLATFORMS")):
+            raise
+        raise RuntimeError(
+            f"JAX cannot start with JAX_PLATFORMS={platforms} ({str(error) or 'no such device'}); "
+            "install the driver and JAX's plugin for it, or unset JAX_PLATFORMS"
+        ) from error
 
 
 def _say(kind: str, message: object) -> None:

@@ -19,6 +19,7 @@ from dali_jax_sharding.entry_points.load import load
 
 _TILE, _GAP, _LINE, _PER_LINE = 112, 10, 22, 8
 _MOST_ROWS = 4096
+_MOST_PIXELS_HIGH = {".png": math.inf, ".jpg": 65_500, ".jpeg": 65_500, ".webp": 16_383}
 _INK, _MARK, _PAPER, _PANEL = "#1c2330", "#c62828", "#ffffff", "#e9eef5"
 
 
@@ -31,11 +32,18 @@ def _whole_image(sample: dict[str, Any]) -> dict[str, Any]:
 
 def run(options: argparse.Namespace) -> int:
     extension = os.path.splitext(options.output)[1].lower()
-    if extension not in (".png", ".jpg", ".jpeg", ".webp"):
+    if extension not in _MOST_PIXELS_HIGH:
         raise ValueError(f"--output must end in .png, .jpg or .webp, got {options.output!r}")
     batch_size = options.batch_size or inputs.default_batch_size(8, 32)
     if batch_size > _MOST_ROWS:
         raise ValueError(f"a sheet holds up to {_MOST_ROWS} rows; lower --batch-size")
+    devices = jax.local_device_count()
+    _, height = _heights(devices, batch_size // devices)
+    if height > _MOST_PIXELS_HIGH[extension]:
+        raise ValueError(
+            f"a sheet of {batch_size} rows is {height:,} pixels high, and a {extension} file holds "
+            f"up to {_MOST_PIXELS_HIGH[extension]:,}; write a .png file, or lower --batch-size"
+        )
     dataset = inputs.open_dataset(options)
     with load(
         dataset,
@@ -61,6 +69,12 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _heights(devices: int, rows: int) -> tuple[int, int]:
+    """Gives the heights of one device's panel of `rows` images, and of the whole sheet."""
+    panel = _LINE + _GAP + math.ceil(rows / _PER_LINE) * (_TILE + _LINE)
+    return panel, _LINE + _GAP + devices * (panel + _GAP)
+
+
 def _sheet(
     title: str, batch: Mapping[str, jax.Array], classes: Sequence[str], real_rows: int
 ) -> Image.Image:
@@ -68,9 +82,9 @@ def _sheet(
     shards = sorted(batch["image"].addressable_shards, key=lambda shard: shard.index[0].start or 0)
     labels, valid = np.asarray(batch["label"]), np.asarray(batch["valid"])
     rows = len(shards[0].data)
-    panel = _LINE + _GAP + math.ceil(rows / _PER_LINE) * (_TILE + _LINE)
+    panel, height = _heights(len(shards), rows)
     width = max(min(rows, _PER_LINE), 3) * (_TILE + _GAP) + 3 * _GAP
-    sheet = Image.new("RGB", (width, _LINE + _GAP + len(shards) * (panel + _GAP)), _PAPER)
+    sheet = Image.new("RGB", (width, height), _PAPER)
     draw, font = ImageDraw.Draw(sheet), _font()
 
     def write(x: int, y: int, text: str, room: int, colour: str = _INK) -> None:

@@ -78,6 +78,8 @@ def test_check_of_a_manifest_keeps_its_text_harmless(cli, folder):
         (["preview", "{}", "--step", "5"], 2, "--step must be"),
         (["preview", "{}", "-o", "sheet.txt"], 2, r"\.png"),
         (["preview", "{}", "-o", "{}/no/sheet.png"], 2, "No such file"),
+        (["preview", "{}", "--batch-size", "4096", "-o", "s.jpg"], 2, r"65,500; write a \.png"),
+        (["preview", "{}", "--batch-size", "1024", "-o", "s.webp"], 2, r"16,383; write a \.png"),
         (["bench", "{}", "--seconds", "-1"], 2, "positive"),
         (["bench", "{}"], 1, r"000\.png"),
     ],
@@ -113,6 +115,17 @@ def test_doctor_passes_here(cli):
     assert len(report["devices"]) == 8
     assert all(check["ok"] for check in report["checks"][1:])
     assert code == int(report["gpus"]["jax"] != report["gpus"]["dali"])
+
+
+def test_doctor_names_a_platform_that_is_missing():
+    result = run_python("""
+        import os, sys
+        os.environ.update(JAX_PLATFORMS="cuda", CUDA_VISIBLE_DEVICES="")
+        from dali_jax_sharding.cli import main
+        sys.exit(main(["doctor"]))
+    """)
+    assert result.returncode == 1
+    assert re.search("error: .*JAX_PLATFORMS=cuda.*or unset", result.stderr.splitlines()[-1])
 
 
 @pytest.mark.parametrize(
