@@ -7,17 +7,63 @@ there, and not in a user's batches.
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from nvidia.dali import Pipeline, backend
+from nvidia import dali
+from nvidia.dali import Pipeline, backend, fn, types
 from nvidia.dali.data_node import DataNode
-from nvidia.dali.pipeline import _collect_ops
-from nvidia.dali.types import PipelineAPIType
+
+_TESTED_VERSIONS = "2.4"
+_NEEDED = {
+    "nvidia.dali": "pipeline._collect_ops types.PipelineAPIType backend.GetCUDADeviceCount",
+    "Pipeline": """_api_type _built _check_api_type_scope _checkpoint _consumer_iter
+        _enable_checkpointing _epoch_idx _get_checkpoint _graph_out _names_and_devices
+        _next_op_id_counter _conditionals_enabled _ops _pipe _py_graph_built
+        _restore_state_from_checkpoint _shutdown _sinks""",
+    "operator": """_op._init_args _op._operator_name _op.schema.HasRandomStateArg
+        _op.schema.IsStateful inputs relation_id spec.AddArgumentInput spec.NumRegularInput
+        spec.RenameInput""",
+}
+"""The private names that this file uses, by what has them."""
 
 _ROW_STRIDE = 65537  # how far DALI's generators skip ahead from one row to the next
+
+# DALI names an operator after its kind and a running number, as in `__Copy_7`. The operators of
+# `hidden_operators` are numbered from a billion, so that their names give them away.
+_FIRST_HIDDEN = 10**9
+_HIDDEN_NAME = re.compile(r"__\w+_1\d{9}")
+# A checkpoint is a protobuf message with an entry for each operator: its name, then its state.
+_HIDDEN_ENTRY = re.compile(rb"\n.\n.%b\x12\0" % _HIDDEN_NAME.pattern.encode(), re.DOTALL)
+
+
+def require_private_names() -> None:
+    """Raises if this DALI lacks a name that is used here. It is called on import.
+
+    Otherwise the error would come in the middle of a run, or never: Python lets one assign to an
+    attribute that DALI no longer reads.
+    """
+    with Pipeline(batch_size=1, num_threads=1, device_id=None) as pipeline:
+        owners = {
+            "nvidia.dali": dali,
+            "Pipeline": pipeline,
+            "operator": fn.random.coin_flip().source,
+        }
+    for owner, names in _NEEDED.items():
+        for name in names.split():
+            try:
+                functools.reduce(getattr, name.split("."), owners[owner])
+            except AttributeError:
+                raise ImportError(
+                    f"DALI {dali.__version__} has no {owner}.{name}, which dali_jax_sharding "
+                    f"needs; install DALI {_TESTED_VERSIONS}, with which it is tested"
+                ) from None
+
+
+require_private_names()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,24 +99,34 @@ class Operator:
         """Says whether it calls the user's own code, as `fn.python_function` does."""
         return "Function" in self.kind or "Numba" in self.kind
 
+    @property
+    def decodes_images(self) -> bool:
+        return "decoders__Image" in self.kind or self.kind.startswith("ImageDecoder")
+
+    @property
+    def decodes_audio(self) -> bool:
+        return self.kind in ("decoders__Audio", "AudioDecoder")
+
 
 def operators(pipeline: Pipeline) -> list[Operator]:
-    """Lists the operators of a pipeline, inputs before their users."""
+    """Lists the operators of a pipeline, inputs before their users. Hidden ones are left out."""
     if not pipeline._py_graph_built and pipeline._graph_out:
-        ops = _collect_ops([*_nodes(pipeline._graph_out), *pipeline._sinks])
+        ops = dali.pipeline._collect_ops([*_nodes(pipeline._graph_out), *pipeline._sinks])
     else:
         ops = pipeline._ops or []  # a deserialised pipeline has none
+    ops = [op for op in ops if not _HIDDEN_NAME.fullmatch(op.name)]
     place = {id(op): i for i, op in enumerate(ops)}
     listed = []
     for op in ops:
         schema, given = op._op.schema, op._op._init_args
+        inputs = [node for node in op.inputs if id(node.source) in place]
         listed.append(
             Operator(
                 kind=schema.Name(),
                 label=op._op._operator_name().removeprefix("nvidia.dali."),
                 name=op.name,
                 arguments={key: given[key] for key in given if not key.startswith("_")},
-                inputs=tuple((place[id(node.source)], node.index or 0) for node in op.inputs),
+                inputs=tuple((place[id(node.source)], node.index or 0) for node in inputs),
                 positional_inputs=op.spec.NumRegularInput(),
                 random=schema.HasRandomStateArg(),
                 stateful=schema.IsStateful(),
@@ -83,6 +139,51 @@ def operators(pipeline: Pipeline) -> list[Operator]:
 
 def _nodes(outputs: Sequence[object]) -> list[DataNode]:
     return [node for node in outputs if isinstance(node, DataNode)]
+
+
+def input_nodes(operator: Operator) -> list[DataNode]:
+    """Gives an operator's positional inputs."""
+    return operator.handle.inputs[: operator.positional_inputs]
+
+
+def has_argument(operator: Operator, keyword: str) -> bool:
+    """Says whether an operator was given an argument, as a constant or as a node."""
+    return _has_constant(operator, keyword) or keyword in _keyword_nodes(operator)
+
+
+def given_arguments(operator: Operator, keywords: Sequence[str]) -> dict[str, Any] | None:
+    """Gives the constants and nodes that an operator was given for any of these keywords.
+
+    The result is None if DALI has not kept a value, as for a constant in the second call of
+    `ops.Crop()(image, crop=[8, 8])`.
+    """
+    if any(_has_constant(operator, key) and key not in operator.arguments for key in keywords):
+        return None
+    given = {**operator.arguments, **_keyword_nodes(operator)}
+    return {key: given[key] for key in keywords if given.get(key) is not None}
+
+
+def _has_constant(operator: Operator, keyword: str) -> bool:
+    try:  # DALI only tells by refusing to take the argument a second time
+        operator.handle.spec.copy().AddArg(keyword, 0)
+    except RuntimeError:
+        return True
+    return False
+
+
+def _keyword_nodes(operator: Operator) -> dict[str, DataNode]:
+    """Gives an operator's keyword inputs, by serialising a graph that has this operator alone."""
+    nodes = operator.handle.inputs[: len(operator.inputs)]
+    if len(nodes) == operator.positional_inputs:
+        return {}
+    spec = operator.handle.spec.copy()
+    with Pipeline(batch_size=1, num_threads=1, device_id=None) as alone:
+        alone.set_outputs(*(fn.external_source(name=f"input {i}") for i in range(len(nodes))))
+    alone.serialize()  # this creates DALI's own graph, to which the operator can be added
+    for i in range(len(nodes)):
+        spec.RenameInput(i, f"input {i}")
+    alone._pipe.AddOperator(spec, "operator")
+    return dict(zip(keyword_inputs(alone), nodes[operator.positional_inputs :], strict=True))
 
 
 def keyword_inputs(pipeline: Pipeline) -> list[str]:
@@ -102,6 +203,14 @@ def keyword_inputs(pipeline: Pipeline) -> list[str]:
 def returned(pipeline: Pipeline) -> tuple[Any, ...]:
     """Gives what the pipeline's function returned, before the graph is built."""
     return tuple(pipeline._graph_out or ())
+
+
+def with_same_graph(pipeline: Pipeline, options: Mapping[str, Any]) -> Pipeline:
+    """Makes a new pipeline from another's operators, without calling its function again."""
+    new = Pipeline(**options)
+    new.set_outputs(*pipeline._graph_out)
+    new._sinks = list(pipeline._sinks)  # the operators that run even if nothing reads them
+    return new
 
 
 def producer(node: DataNode) -> tuple[str, int | None]:
@@ -126,6 +235,48 @@ def set_random_state(operator: Operator, state: DataNode) -> None:
     spec = operator.handle.spec
     spec.AddArgumentInput("_random_state", state.name, state.ndim, state.dtype, state.layout)
     operator.handle.inputs.append(state)
+
+
+@contextlib.contextmanager
+def hidden_operators(pipeline: Pipeline) -> Iterator[None]:
+    """Opens a defined pipeline again, once, for stateless operators that leave no trace.
+
+    They are not in `operators` or in checkpoints, and the other operators keep their names and
+    seeds. They take their inputs as they are: one from inside an `if` has only that branch's rows.
+    """
+    before = pipeline._next_op_id_counter, pipeline._conditionals_enabled
+    pipeline._next_op_id_counter, pipeline._conditionals_enabled = _FIRST_HIDDEN, False
+    pipeline.__class__ = _PipelineWithHiddenOperators
+    try:
+        with pipeline:
+            yield
+    finally:
+        pipeline._next_op_id_counter, pipeline._conditionals_enabled = before
+
+
+class _PipelineWithHiddenOperators(Pipeline):
+    """Writes and reads the checkpoints of the same pipeline without its hidden operators."""
+
+    def _get_checkpoint(self, iterator_data: str = "") -> bytes:
+        return _HIDDEN_ENTRY.sub(b"", super()._get_checkpoint(iterator_data))
+
+    def _restore_state_from_checkpoint(self) -> None:
+        if self._checkpoint is not None:
+            # DALI wants an entry for every operator, in any order.
+            self._checkpoint += b"".join(_HIDDEN_ENTRY.findall(super()._get_checkpoint()))
+        super()._restore_state_from_checkpoint()
+
+
+def named_like(operator: Operator) -> dict[str, str]:
+    """Gives the arguments with which DALI's errors blame a new operator on this one."""
+    return {key: operator.handle._op._init_args[key] for key in ("_module", "_display_name")}
+
+
+def replace_input(operator: Operator, index: int, node: DataNode) -> None:
+    """Makes an operator read a hidden operator's output in place of a positional input."""
+    operator.handle.spec.RenameInput(index, node.name)
+    # The old input stays in this list, which decides the order of the operators and so their seeds.
+    operator.handle.inputs.append(node)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,7 +332,7 @@ def take_over(pipeline: Pipeline) -> None:
     DALI checks on every call that `run` and `schedule_run` are not mixed. That check is turned
     off, since it defines a class each time, which takes a quarter of the time of a small step.
     """
-    pipeline._api_type = PipelineAPIType.SCHEDULED
+    pipeline._api_type = types.PipelineAPIType.SCHEDULED
     pipeline._check_api_type_scope = contextlib.nullcontext
 
 
@@ -254,4 +405,13 @@ def reason(error: BaseException) -> str:
     what = tail.strip().partition("\n")[0]
     if what.startswith(("nvImageCodec failure", "Failed to decode")):
         what = f"the data is truncated, corrupt or not in a supported format ({what.rstrip(' :')})"
+    elif what.startswith("Invalid sample_type"):
+        what = "DALI cannot decode this bit depth; convert the image to 8 or 16 bits"
+    elif "decoder" in operator.lower():  # these two come from its guard
+        if "must occupy the same size" in what:
+            what = "the image or its crop window is empty, or too large for the decoder"
+        elif "out of bounds" in what:
+            sizes = re.findall(r"{0 x (\S+ x \S+)}", what)
+            if len(sizes) == 3:
+                what = "the crop window of {2} at {1} lies outside the image of {0}".format(*sizes)
     return f"{operator} failed: {what}"

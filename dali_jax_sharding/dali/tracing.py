@@ -1,14 +1,15 @@
 """Traces the `transform` of `load`, and keys its random operators by position."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from nvidia.dali import Pipeline, fn, pipeline_def
 from nvidia.dali.data_node import DataNode
 
 from dali_jax_sharding._util import hashing
-from dali_jax_sharding.dali import private
+from dali_jax_sharding.dali import private, refusals
 from dali_jax_sharding.dali.graph import Graph, Transform
 from dali_jax_sharding.dali.private import Operator
 from dali_jax_sharding.datasets.contract import Field
@@ -34,25 +35,11 @@ def trace(
     `Graph.computed`. On the CPU it does not copy the fields that it is fed, so they must stay
     unchanged until the step has finished.
     """
-    lend = options["device_id"] is None
-
-    def define() -> tuple[dict[str, DataNode], Mapping[str, DataNode]]:
-        sample = {}
-        for i, name in enumerate(fields):
-            layout = fields[name].layout or None
-            sample[name] = fn.external_source(name=f"field {i}", layout=layout, no_copy=lend)
-        return sample, transform(dict(sample))
-
     try:
-        try:
-            pipeline = pipeline_def(define, **options)()
-        except TypeError as error:
-            if not private.means_conditionals_needed(error):
-                raise
-            # The transform has an `if` on a node. Conditionals are not always enabled, since DALI
-            # then rewrites the function, and warns if it cannot find the function's source.
-            pipeline = pipeline_def(define, enable_conditionals=True, **options)()
+        pipeline = _define(transform, fields, options)
     except KeyError as error:
+        if not _asks_for_missing_field(transform, fields, options, error):
+            raise
         raise ValueError(
             f"the transform asked for {error}, and the dataset's fields are {list(fields)}"
         ) from error
@@ -64,7 +51,7 @@ def trace(
     listed = private.operators(pipeline)
     field_of = {node.name: name for name, node in sample.items()}
     operators = [op for op in listed if op.name not in field_of]
-    _refuse_unkeyable(listed, field_of)
+    refusals.check_operators(listed, field_of)
     wiring = [
         [field_of.get(op.name, op.kind), _plain(op.arguments), op.inputs, op.positional_inputs]
         for op in listed
@@ -80,7 +67,53 @@ def trace(
         signature=hashing.digest(wiring, ends),
         opaque=tuple(op.label for op in operators if op.runs_python),
     )
+    refusals.check_types({name: fields[name].dtype for name in graph.fed})
     return pipeline, graph
+
+
+def _define(
+    transform: Transform, fields: Mapping[str, Field], options: Mapping[str, Any]
+) -> Pipeline:
+    """Makes a pipeline whose function returns the fields' nodes and the transform's result."""
+    lend = options["device_id"] is None
+
+    def define() -> tuple[dict[str, DataNode], Mapping[str, DataNode]]:
+        sample = {}
+        for i, name in enumerate(fields):
+            layout = fields[name].layout or None
+            sample[name] = fn.external_source(name=f"field {i}", layout=layout, no_copy=lend)
+        return sample, transform(dict(sample))
+
+    try:
+        return pipeline_def(define, **options)()
+    except TypeError as error:
+        if not private.means_conditionals_needed(error):
+            raise
+    # The transform has an `if` on a node. Conditionals are not always enabled, since DALI then
+    # rewrites the function, and warns if it cannot find the function's source.
+    return pipeline_def(define, enable_conditionals=True, **options)()
+
+
+def _asks_for_missing_field(
+    transform: Transform, fields: Mapping[str, Field], options: Mapping[str, Any], error: KeyError
+) -> bool:
+    """Tells a `KeyError` of the sample from one of the user's own dicts, by tracing again.
+
+    The first trace gets a plain dict, since `jax.tree.map` would take a subclass for a leaf.
+    """
+    missing = []
+
+    class WatchedSample(dict[str, DataNode]):
+        def __missing__(self, key: str) -> NoReturn:
+            missing.append(key)
+            raise KeyError(key)
+
+        def pop(self, key: str, *default: Any) -> Any:
+            return super().pop(key, *default) if default or key in self else self[key]
+
+    with contextlib.suppress(Exception):
+        _define(lambda sample: transform(WatchedSample(sample)), fields, options)
+    return bool(missing) and repr(missing[-1]) in str(error)
 
 
 def keyword_inputs(transform: Transform, fields: Mapping[str, Field]) -> list[str]:
@@ -110,32 +143,6 @@ def _plain(value: object) -> object:
     if isinstance(value, list | tuple | np.ndarray):
         return [_plain(item) for item in value]
     return "code" if callable(value) else str(value)
-
-
-def _refuse_unkeyable(listed: Sequence[Operator], own_sources: Mapping[str, str]) -> None:
-    """Raises if a row's result could depend on the other rows of its block, or on earlier steps."""
-    depths: list[int] = []  # how many `if` statements each operator is inside
-    for op in listed:
-        depth = max((depths[source] for source, _ in op.inputs), default=0)
-        depths.append(depth + op.nesting)
-        if op.name in own_sources:
-            continue
-        if op.random and depth:
-            why = "is random and inside an `if`; draw the numbers before the `if`"
-        elif op.kind == "Pad" and np.min(op.arguments.get("shape", 0)) < 1:
-            why = "pads to the longest row of its block; give it a fixed shape, or use pad_to"
-        elif op.kind in ("BatchPermutation", "PermuteBatch") or any(
-            op.arguments.get(flag) for flag in ("batch", "batch_processing")
-        ):
-            why = "mixes the rows of a block; do that in the training step"
-        elif op.stateful and not op.random and not op.runs_python:
-            why = "has a state of its own; put its data in the dataset, or use data_iterator"
-        else:
-            continue
-        raise ValueError(
-            f"the transform cannot be keyed by position, so its results would depend on the "
-            f"hardware: {op.label} {why}"
-        )
 
 
 def _key_generators(pipeline: Pipeline, operators: Sequence[Operator]) -> int:

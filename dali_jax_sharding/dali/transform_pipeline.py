@@ -1,11 +1,11 @@
 """Runs the `transform` of `load` on one block at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from nvidia.dali import Pipeline
 
-from dali_jax_sharding.dali import private, tensors, tracing
+from dali_jax_sharding.dali import bit_depths, guards, private, tensors, tracing, undecodable
 from dali_jax_sharding.dali.graph import Graph, Transform
 from dali_jax_sharding.datasets.contract import Field, HostRows
 from dali_jax_sharding.errors import DataError
@@ -25,10 +25,23 @@ class TransformPipeline:
         threads: int,
         gpu: int | None,
     ) -> None:
-        self._transform, self._fields, self._graph = transform, fields, graph
-        self._options = {"batch_size": rows, "num_threads": threads, "device_id": gpu}
+        self._options = {
+            "batch_size": rows,
+            "num_threads": threads,
+            "device_id": gpu,
+            "prefetch_queue_depth": 1,
+        }
+        self._traced, self._graph = tracing.trace(transform, fields, **self._options)
+        if self._graph != graph:
+            raise ValueError(
+                "the transform cannot be keyed by position: it builds another graph each "
+                "time it is called; draw random numbers with nvidia.dali.fn.random, and do not "
+                "change the variables that it captures"
+            )
+        self._decoded = undecodable.decoded_fields(private.operators(self._traced), graph.fed)
+        guards.add(self._traced)
         self._pipeline: Pipeline | None = None
-        self._lent: list[HostRows] = []
+        self._lent: dict[str, HostRows] = {}
         self.layouts: dict[str, str] = {}
         """DALI's layout of each output, such as "HWC", once a block has been collected."""
         self._ready()
@@ -36,15 +49,8 @@ class TransformPipeline:
     def _ready(self) -> Pipeline:
         """Returns the pipeline, and first builds it if this is the start or a block has failed."""
         if self._pipeline is None:
-            pipeline, traced = tracing.trace(
-                self._transform, self._fields, prefetch_queue_depth=1, **self._options
-            )
-            if traced != self._graph:
-                raise ValueError(
-                    "the transform cannot be keyed by position: it builds another graph each "
-                    "time it is called; draw random numbers with nvidia.dali.fn.random, and do not "
-                    "change the variables that it captures"
-                )
+            # Tracing again would be much slower than building, above all with conditionals.
+            pipeline = private.with_same_graph(self._traced, self._options)
             try:
                 pipeline.build()
             except RuntimeError as error:
@@ -58,7 +64,11 @@ class TransformPipeline:
     ) -> None:
         """Starts on `rows` samples whose first is at `position`, and returns at once."""
         pipeline = self._ready()
-        self._lent = [fields[field] for field in self._graph.fed]
+        for row in self._unusual_rows(fields) if rows > 1 else ():
+            alone = {field: fields[field][row : row + 1] for field in self._graph.fed}
+            self.submit(alone, 1, seed, epoch, position + row)
+            self.collect()
+        self._lent = {field: fields[field] for field in self._graph.fed}
         try:
             for field, source in self._graph.fed.items():
                 pipeline.feed_input(source, fields[field])
@@ -68,6 +78,11 @@ class TransformPipeline:
             pipeline.schedule_run()
         except Exception as error:
             raise self._failure(error) from error
+
+    def _unusual_rows(self, fields: Mapping[str, HostRows]) -> Iterator[int]:
+        """Finds the images that could crash a decoder in a block, but not alone."""
+        for field in {field for decoder, field in self._decoded if decoder.decodes_images}:
+            yield from (i for i, row in enumerate(fields[field]) if bit_depths.is_unusual(row))
 
     def collect(self) -> dict[str, Rows]:
         """Waits for the submitted block."""
@@ -93,11 +108,20 @@ class TransformPipeline:
         # DALI passes on the memory of a whole batch or of none of it, so it is enough to look at
         # one row. That row must not be empty, since an empty array shares memory with nothing.
         i = next((i for i in range(len(rows)) if rows[i].size), 0)
-        return any(np.may_share_memory(_row(rows, i), _row(field, i)) for field in self._lent)
+        return any(
+            np.may_share_memory(_row(rows, i), _row(field, i)) for field in self._lent.values()
+        )
 
     def _failure(self, error: Exception) -> DataError:
-        self.close()  # DALI calls a failed pipeline invalid; the next block gets a new one
-        return DataError(private.reason(error))
+        self.close()  # a failed pipeline is invalid, so the next block gets a new one
+        reason = private.reason(error)
+        for decoder, field in self._decoded:
+            rows = self._lent[field]
+            # Of several rows, DALI does not say which one failed.
+            blamed = len(rows) == 1 and reason.startswith(f"{decoder.label} failed")
+            if blamed and (held := undecodable.contents(np.asarray(rows[0]))):
+                return DataError(f"{decoder.label} failed: field {field!r} holds {held}")
+        return DataError(reason)
 
     def close(self) -> None:
         if self._pipeline is not None:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from dali_jax_sharding._util import arguments, hashing
-from dali_jax_sharding.dali import pipelines, private
+from dali_jax_sharding.dali import guards, pipelines, private
 from dali_jax_sharding.dali.pipelines import Pipeline
 from dali_jax_sharding.placement.geometry import Blocks
 from dali_jax_sharding.placement.layout import Layout
@@ -63,6 +63,7 @@ class PipelineFactory:
                 blocks, seed, block, gpus[i], checkpoints[i] if checkpoints else None
             )
             names = self._name_outputs(pipeline)
+            guards.add(pipeline)
             wanted = try_checkpointing and "enable_checkpointing" not in self.call.options
             if checkpoints or (wanted and all(s.indexed for s in private.sources(pipeline))):
                 private.enable_checkpointing(pipeline)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from nvidia.dali import Pipeline, fn, pipeline_def, types
+from nvidia.dali import Pipeline, fn, ops, pipeline_def, types
 
 from dali_jax_sharding.dali import private
 from dali_jax_sharding.placement.buffers import ALIGNMENT
@@ -201,3 +201,73 @@ def test_a_reason_is_one_line_with_the_operator(content, operation, reason):
     shortened = private.reason(failure(made.run))
     assert reason in shortened and "\n" not in shortened
     assert private.reason(OSError("gone")) == "OSError: gone"
+
+
+def test_a_dali_without_a_private_name_is_refused(monkeypatch):
+    monkeypatch.delattr(Pipeline, "_check_api_type_scope")
+    with pytest.raises(ImportError, match=r"no Pipeline\._check_api_type_scope.*install DALI 2\.4"):
+        private.require_private_names()
+
+
+def test_the_arguments_of_an_operator_are_found():
+    with Pipeline(**OPTIONS) as made:
+        image, x, y = fn.ones(shape=[4, 4, 1]), fn.random.uniform(), fn.random.uniform()
+        made.set_outputs(
+            fn.crop(image, crop_pos_y=y, crop=[2, 2], crop_pos_x=x), ops.Crop()(image, crop=[2, 2])
+        )
+    known, forgotten = private.operators(made)[-2:]
+    keywords = ["crop_pos_y", "rounding", "crop", "crop_pos_x"]
+    given = private.given_arguments(known, keywords)
+    assert given.pop("crop_pos_x") is x and given.pop("crop_pos_y") is y
+    assert given == {"crop": [2, 2]} and private.input_nodes(known)[0] is image
+    assert private.has_argument(forgotten, "crop")
+    assert private.given_arguments(forgotten, keywords) is None
+
+
+def test_hidden_operators_run_and_leave_no_trace(reader):
+    def make(hidden, **options):
+        def define():
+            return fn.cat(reader("file", 9)(random_shuffle=True), fn.random.choice(99, shape=[1]))
+
+        made = pipeline(define, 2, seed=1, enable_checkpointing=True, **options)
+        if hidden:
+            cat = private.operators(made)[-1]
+            with private.hidden_operators(made):
+                private.replace_input(cat, 0, -private.input_nodes(cat)[0])
+        made.build()
+        return made
+
+    def rows(made):
+        return made.run()[0].as_array()
+
+    plain, changed = make(False), make(True)
+    listed = [[(op.name, op.inputs) for op in private.operators(one)] for one in (plain, changed)]
+    assert listed[0] == listed[1]
+    np.testing.assert_array_equal(rows(changed), rows(plain) * [-1, 1])
+    assert changed.checkpoint() == plain.checkpoint()
+    restored = make(True, checkpoint=plain.checkpoint())
+    np.testing.assert_array_equal(rows(restored), rows(plain) * [-1, 1])
+
+
+def test_an_error_is_blamed_on_the_operator_that_another_is_named_like():
+    (coin,) = private.operators(pipeline(fn.random.coin_flip, 1))
+    made = pipeline(lambda: ops.Reshape(shape=[2], **private.named_like(coin))(fn.ones()), 1)
+    assert private.reason(failure(made.run)).startswith("fn.random.coin_flip failed")
+
+
+def test_a_graph_runs_in_one_new_pipeline_after_another():
+    seen = []
+
+    def define():
+        x = fn.external_source(name="x", layout="W")
+        fn.python_function(x, function=lambda row: seen.append(row.tolist()), num_outputs=0)
+        return x + 1
+
+    traced = pipeline(define, 1)
+    for step in range(2):
+        made = private.with_same_graph(traced, {**OPTIONS, "prefetch_queue_depth": 1})
+        made.feed_input("x", np.int32([[step]]))
+        (batch,) = made.run()
+        assert (batch.as_array().tolist(), batch.layout()) == ([[step + 1]], "W")
+        private.shut_down(made)
+    assert seen == [[0], [1]]

@@ -1,13 +1,18 @@
 """The transform of `load`, and its random operators."""
 
 import itertools
+import pathlib
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from nvidia.dali import fn, types
+from nvidia.dali import backend, fn, ops, types
 from nvidia.dali.auto_aug import rand_augment
 
 import dali_jax_sharding as djs
+from dali_jax_sharding.dali import tracing
+from dali_jax_sharding.datasets.contract import Field
 from tests import data
 from tests.helpers import epochs
 
@@ -21,6 +26,10 @@ def rows(operation, batch_size=8, count=1, **options):
 
     batches = epochs(djs.load(DATASET, transform, batch_size=batch_size, **options), count)
     return np.concatenate([batch["y"] for batch in batches])
+
+
+def all_operators():
+    return {*ops.cpu_ops(), *ops.gpu_ops(), *ops.mixed_ops()}
 
 
 def foreground(x):
@@ -44,13 +53,16 @@ RANDOM = {
     "bbox": lambda x: fn.random_bbox_crop(
         types.Constant(BOXES), bbox_layout="xyXY", scaling=[0.3, 1.0], allow_no_crop=False
     )[0],
+    "ssd": lambda x: fn.resize(
+        fn.ssd_random_crop(x, types.Constant(BOXES), types.Constant([1]))[0], size=[8, 8]
+    ),
     "pixel": lambda x: fn.segmentation.random_mask_pixel(foreground(x)),
     "object": lambda x: fn.segmentation.random_object_bbox(foreground(x))[0],
 }
 
 
 @pytest.mark.parametrize("name", RANDOM)
-def test_a_random_operator_depends_on_the_position_alone(name):
+def test_a_random_operator_depends_on_the_position_alone(name, recwarn):  # "ssd" is deprecated
     whole = rows(RANDOM[name])
     assert len({row.tobytes() for row in whole}) > 6
     for batch_size in (1, 4):
@@ -106,7 +118,11 @@ def test_conditionals_are_keyed_too(operation, recwarn):  # DALI's policies use 
 @pytest.mark.parametrize(
     ("operation", "message"),
     [
-        (branch_then_draw, "inside an `if`"),
+        (branch_then_draw, "inside an `if`; move the call of fn.noise.gaussian before"),
+        (lambda x: fn.multi_paste(x, in_ids=[0]), "mixes the rows"),
+        (lambda x: fn.multi_paste(x, in_ids=fn.zeros(shape=[1])), "mixes the rows"),
+        (lambda x: ops.MultiPaste()(x, in_ids=[0]), "mixes the rows"),
+        (lambda x: fn.dl_tensor_python_function(x, function=list), "mixes the rows"),
         (lambda x: fn.permute_batch(x, indices=fn.batch_permutation()), "mixes the rows"),
         (lambda x: fn.normalize(x, batch=True), "mixes the rows"),
         (fn.pad, "pad_to"),
@@ -118,6 +134,28 @@ def test_conditionals_are_keyed_too(operation, recwarn):  # DALI's policies use 
 def test_a_transform_that_cannot_be_keyed_says_so(operation, message):
     with pytest.raises(ValueError, match=f"cannot be keyed.*{message}"):
         rows(operation)
+
+
+def test_multi_paste_is_refused_on_a_gpu_too():
+    def transform(sample):
+        return {"y": fn.multi_paste(sample["x"].gpu(), in_ids=fn.zeros(shape=[1]))}
+
+    with pytest.raises(ValueError, match="mixes the rows"):
+        tracing.trace(transform, {"x": Field(None)}, batch_size=1, num_threads=1, device_id=0)
+
+
+def test_multi_paste_within_a_row_runs():
+    pasted = rows(lambda x: fn.multi_paste(x, output_size=[24, 32]), 4)
+    np.testing.assert_array_equal(pasted, DATASET["x"])
+
+
+def test_every_operator_has_been_reviewed_for_mixing_rows():
+    """If this fails, read about the new operator, refuse it if need be, and add it to the list."""
+    reviewed = (pathlib.Path(__file__).parent / "reviewed_operators.txt").read_text().split()
+    schemas = [backend.GetSchema(name, follow_aliases=True) for name in all_operators()]
+    allowed = {one.Name() for one in schemas if one.HasRandomStateArg() or not one.IsStateful()}
+    assert len(allowed) > 100
+    assert {name for name in allowed if "Function" not in name} <= set(reviewed)
 
 
 def test_a_python_function_runs():
@@ -148,6 +186,34 @@ def test_only_the_fields_that_are_used_are_read(folder):
     assert batch["y"].tolist() == [3 * i // 37 for i in range(37)]
 
 
+def test_the_sample_is_a_plain_dict():
+    batches = djs.load({"x": np.arange(4)}, lambda s: jax.tree.map(fn.copy, s), batch_size=4)
+    assert next(batches)["x"].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e5m2, np.complex64])
+def test_a_type_that_dali_lacks_can_only_be_passed_on(dtype):
+    dataset = {"x": np.arange(4), "odd": np.arange(4).astype(dtype)}
+    with pytest.raises(TypeError, match=f"field 'odd' is {np.dtype(dtype).name}.*unchanged"):
+        djs.load(dataset, lambda s: {"y": s["odd"] + 1}, batch_size=4)
+    batch = next(djs.load(dataset, lambda s: {**s, "x": s["x"] + 1}, batch_size=4))
+    np.testing.assert_array_equal(batch["odd"], dataset["odd"], strict=True)
+
+
+def missing_field_in_a_branch(sample):
+    y = sample["x"]
+    if fn.random.coin_flip():
+        y = sample["image"]
+    return {"y": y}
+
+
+def own_key_error_after_an_optional_field(sample):
+    try:
+        return {"y": sample["image"]}
+    except KeyError:
+        return {"y": sample["x"] * {"train": 2}["test"]}
+
+
 @pytest.mark.parametrize(
     ("transform", "error", "message"),
     [
@@ -156,6 +222,11 @@ def test_only_the_fields_that_are_used_are_read(folder):
         (lambda s: {"name": "cat"}, TypeError, "'name' is 'cat', not a DALI node"),
         (lambda s: s["x"], TypeError, "must return a dict"),
         (lambda s: {"y": s["image"]}, ValueError, r"'image'.*\['x', 'text'\]"),
+        (lambda s: {"y": s.pop("image")}, ValueError, r"'image'.*\['x', 'text'\]"),
+        (missing_field_in_a_branch, ValueError, r"(?s)'image'.*\['x', 'text'\]"),
+        (lambda s: {"y": s["x"] * {"train": 2}["test"]}, KeyError, "^'test'$"),
+        (lambda s: {"y": s["x"] * {"train": 2}["x"]}, KeyError, "^'x'$"),
+        (own_key_error_after_an_optional_field, KeyError, "^'test'$"),
         ("flip", TypeError, "must be a function"),
     ],
 )
