@@ -9,6 +9,7 @@ nav:
   - Shardings: shardings.md
   - Epochs and evaluation: epochs.md
   - Datasets: datasets.md
+  - Decoding: decoding.md
   - Resuming: resuming.md
   - Many hosts: hosts.md
   - Training steps: training.md
