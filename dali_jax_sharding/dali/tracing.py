@@ -1,20 +1,24 @@
 """Traces the `transform` of `load`, and keys its random operators by position."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from nvidia.dali import Pipeline, fn, pipeline_def
 from nvidia.dali.data_node import DataNode
+from nvidia.dali.pipeline import do_not_convert
 
-from dali_jax_sharding._util import hashing
-from dali_jax_sharding.dali import private
+from dali_jax_sharding._util import hashing, nesting
+from dali_jax_sharding._util.nesting import KeyPath
+from dali_jax_sharding.dali import private, refusals
 from dali_jax_sharding.dali.graph import Graph, Transform
 from dali_jax_sharding.dali.private import Operator
 from dali_jax_sharding.datasets.contract import Field
 
 
 def generator_source(generator: int) -> str:
+    """Names the `external_source` through which a generator gets its state."""
     return f"random state {generator}"
 
 
@@ -27,40 +31,29 @@ def generator_state(seed: int, epoch: int, generator: int, position: int, rows: 
 def trace(
     transform: Transform, fields: Mapping[str, Field], **options: Any
 ) -> tuple[Pipeline, Graph]:
-    """Defines a pipeline, with `Pipeline`'s options, for the outputs that need one.
+    """Calls the transform inside a new pipeline, and describes the graph that it makes.
 
-    On the CPU it reads the fields where they are, so they must outlive the step.
+    `options` are the arguments of `Pipeline`. The pipeline is not yet built, and its outputs are
+    `Graph.computed`. On the CPU it does not copy the fields that it is fed, so they must stay
+    unchanged until the step has finished.
     """
-    lend = options["device_id"] is None
-
-    def define() -> Any:
-        sample = {}
-        for i, name in enumerate(fields):
-            layout = fields[name].layout or None
-            sample[name] = fn.external_source(name=f"field {i}", layout=layout, no_copy=lend)
-        return sample, transform(dict(sample))
-
     try:
-        try:
-            pipeline = pipeline_def(define, **options)()
-        except TypeError as error:
-            if not private.means_conditionals_needed(error):
-                raise
-            # Only on demand: rewriting a function needs its source, and warns without it.
-            pipeline = pipeline_def(define, enable_conditionals=True, **options)()
+        pipeline = _define(transform, fields, options)
     except KeyError as error:
+        if (missing := _missing_field(transform, fields, options, error)) is None:
+            raise
         raise ValueError(
-            f"the transform asked for {error}, and the dataset's fields are {list(fields)}"
+            f"the transform asked for {missing!r}, and the dataset's fields are {list(fields)}"
         ) from error
-    sample, outputs = private.returned(pipeline)
-    _check_outputs(outputs)
+    sample, result = private.returned(pipeline)
+    paths, outputs = _named_outputs(result)
     passed = {name: f for name, node in outputs.items() for f in sample if sample[f] is node}
     computed = [node for name, node in outputs.items() if name not in passed]
     pipeline.set_outputs(*computed)
     listed = private.operators(pipeline)
     field_of = {node.name: name for name, node in sample.items()}
     operators = [op for op in listed if op.name not in field_of]
-    _refuse_unkeyable(listed, field_of)
+    refusals.check_operators(listed, field_of)
     wiring = [
         [field_of.get(op.name, op.kind), _plain(op.arguments), op.inputs, op.positional_inputs]
         for op in listed
@@ -68,7 +61,7 @@ def trace(
     places = {op.name: i for i, op in enumerate(listed)}
     ends = [[places[name], index] for name, index in map(private.producer, computed)]
     graph = Graph(
-        paths={name: (name,) for name in outputs},
+        paths=paths,
         passed=passed,
         fed={field_of[op.name]: op.name for op in listed if op.name in field_of},
         generators=_key_generators(pipeline, operators),
@@ -76,27 +69,91 @@ def trace(
         signature=hashing.digest(wiring, ends),
         opaque=tuple(op.label for op in operators if op.runs_python),
     )
+    refusals.check_types({name: fields[name].dtype for name in graph.fed})
     return pipeline, graph
 
 
+def _define(
+    transform: Transform, fields: Mapping[str, Field], options: Mapping[str, Any]
+) -> Pipeline:
+    """Makes a pipeline whose function returns the fields' nodes and the transform's result."""
+    lend = options["device_id"] is None
+
+    @do_not_convert  # DALI rewrites what `define` calls, to find each `if` on a node
+    def nested(sample: Mapping[str, DataNode]) -> dict[str, Any]:
+        return nesting.nest((fields[name].path, node) for name, node in sample.items())
+
+    def define() -> tuple[dict[str, DataNode], Mapping[str, Any]]:
+        sample = {}
+        for i, name in enumerate(fields):
+            layout = fields[name].layout or None
+            sample[name] = fn.external_source(name=f"field {i}", layout=layout, no_copy=lend)
+        return sample, transform(nested(sample))
+
+    try:
+        return pipeline_def(define, **options)()
+    except TypeError as error:
+        if not private.means_conditionals_needed(error):
+            raise
+    # The transform has an `if` on a node. Conditionals are not always enabled, since DALI then
+    # rewrites the function, and warns if it cannot find the function's source.
+    return pipeline_def(define, enable_conditionals=True, **options)()
+
+
+def _missing_field(
+    transform: Transform, fields: Mapping[str, Field], options: Mapping[str, Any], error: KeyError
+) -> str | None:
+    """Names the field that a `KeyError` is about, or gives None if it came from a user's own dict.
+
+    It finds out by tracing again. The first trace gets a plain dict, since `jax.tree.map` would take a subclass for a leaf.
+    """
+    missing = []
+
+    class WatchedSample(dict[str, Any]):
+        def __init__(self, sample: Mapping[str, Any], prefix: str = "") -> None:
+            self.prefix = prefix
+            for key, value in sample.items():
+                inner = isinstance(value, dict)
+                self[key] = WatchedSample(value, f"{prefix}{key}.") if inner else value
+
+        def __missing__(self, key: str) -> NoReturn:
+            missing.append((self.prefix, key))
+            raise KeyError(key)
+
+        def pop(self, key: str, *default: Any) -> Any:
+            return super().pop(key, *default) if default or key in self else self[key]
+
+    with contextlib.suppress(Exception):
+        _define(lambda sample: transform(WatchedSample(sample)), fields, options)
+    return "{}{}".format(*missing[-1]) if missing and repr(missing[-1][1]) in str(error) else None
+
+
 def keyword_inputs(transform: Transform, fields: Mapping[str, Field]) -> list[str]:
-    """Completes a graph's signature, which has each input but not the keyword that it goes by."""
+    """Lists the keywords under which the transform's operators take nodes.
+
+    `Graph.signature` is the same for `horizontal=coin` and `vertical=coin`. This tells them apart.
+    """
     pipeline, _ = trace(transform, fields, batch_size=1, num_threads=1, device_id=None)
     return private.keyword_inputs(pipeline)
 
 
-def _check_outputs(outputs: Any) -> None:
-    if not isinstance(outputs, Mapping) or not outputs:
-        raise TypeError(f"the transform must return a dict of DALI nodes, got {outputs!r:.80}")
+def _named_outputs(result: object) -> tuple[dict[str, KeyPath], dict[str, DataNode]]:
+    """Takes the transform's result apart. Returns each output's path and node, by dotted name."""
+    found = dict(nesting.leaves(result))
+    if not isinstance(result, Mapping) or () in found:
+        raise TypeError(f"the transform must return a dict of DALI nodes, got {result!r:.80}")
+    paths = nesting.by_name(found)
+    outputs = {name: found[path] for name, path in paths.items()}
     for name, node in outputs.items():
-        if not isinstance(name, str) or not isinstance(node, DataNode):
+        if not isinstance(node, DataNode):
             raise TypeError(
                 f"the transform's output {name!r} is {node!r:.80}, not a DALI node; compute it "
                 "with nvidia.dali.fn, or wrap a number in types.Constant(..., device='cpu')"
             )
+    return paths, outputs
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Writes an operator's arguments as JSON, without addresses that change between runs."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
@@ -105,38 +162,13 @@ def _plain(value: Any) -> Any:
     return "code" if callable(value) else str(value)
 
 
-def _refuse_unkeyable(listed: Sequence[Operator], own_sources: Mapping[str, str]) -> None:
-    depths: list[int] = []  # how many `if` statements each operator is inside
-    for op in listed:
-        depth = max((depths[source] for source, _ in op.inputs), default=0)
-        depths.append(depth + op.nesting)
-        if op.name in own_sources:
-            continue
-        if op.random and depth:
-            why = "is random and inside an `if`; draw the numbers before the `if`"
-        elif op.kind == "Pad" and np.min(op.arguments.get("shape", 0)) < 1:
-            why = "pads to the longest row of its block; give it a fixed shape, or use pad_to"
-        elif op.kind in ("BatchPermutation", "PermuteBatch") or any(
-            op.arguments.get(flag) for flag in ("batch", "batch_processing")
-        ):
-            why = "mixes the rows of a block; do that in the training step"
-        elif op.stateful and not op.random and not op.runs_python:
-            why = "has a state of its own; put its data in the dataset, or use data_iterator"
-        else:
-            continue
-        raise ValueError(
-            f"the transform cannot be keyed by position, so its results would depend on the "
-            f"hardware: {op.label} {why}"
-        )
-
-
 def _key_generators(pipeline: Pipeline, operators: Sequence[Operator]) -> int:
     """Feeds each random operator its state, and counts the distinct generators.
 
     As in any DALI pipeline, operators with the same `seed`, or from one call on several inputs,
     draw the same numbers: that is how an image and its mask get the same crop.
     """
-    states: dict[tuple[str, int], Any] = {}
+    states: dict[tuple[str, int], DataNode] = {}
     with pipeline:
         for op in operators:
             if op.random:

@@ -78,6 +78,8 @@ def test_check_of_a_manifest_keeps_its_text_harmless(cli, folder):
         (["preview", "{}", "--step", "5"], 2, "--step must be"),
         (["preview", "{}", "-o", "sheet.txt"], 2, r"\.png"),
         (["preview", "{}", "-o", "{}/no/sheet.png"], 2, "No such file"),
+        (["preview", "{}", "--batch-size", "4096", "-o", "s.jpg"], 2, r"65,500; write a \.png"),
+        (["preview", "{}", "--batch-size", "1024", "-o", "s.webp"], 2, r"16,383; write a \.png"),
         (["bench", "{}", "--seconds", "-1"], 2, "positive"),
         (["bench", "{}"], 1, r"000\.png"),
     ],
@@ -115,6 +117,17 @@ def test_doctor_passes_here(cli):
     assert code == int(report["gpus"]["jax"] != report["gpus"]["dali"])
 
 
+def test_doctor_names_a_platform_that_is_missing():
+    result = run_python("""
+        import os, sys
+        os.environ.update(JAX_PLATFORMS="cuda", CUDA_VISIBLE_DEVICES="")
+        from dali_jax_sharding.cli import main
+        sys.exit(main(["doctor"]))
+    """)
+    assert result.returncode == 1
+    assert re.search("error: .*JAX_PLATFORMS=cuda.*or unset", result.stderr.splitlines()[-1])
+
+
 @pytest.mark.parametrize(
     ("fault", "finding"),
     [
@@ -130,8 +143,9 @@ def test_doctor_finds_a_faulty_hand_off(fault, finding, cli, monkeypatch):
     assert code == 1 and re.search(f"sharded rows, no copy +FAILED.*{finding}", out)
 
 
-def test_the_demo_learns_the_digits():
-    result = run_python("from dali_jax_sharding.cli import main; main(['demo', '--json'])")
-    report = json.loads(result.stdout)
-    assert report["accuracy"] > 0.95 and report["test_images"] == 360
-    assert report["mesh"] == "4x2 mesh of cpu devices" and result.stderr == ""
+def test_the_demo_starts_to_learn_the_digits(cli):
+    """CI runs the whole demo, and checks the accuracy that it reaches."""
+    code, out, err = cli("demo", "--epochs", 2, "--json")
+    report = json.loads(out)
+    assert (code, err, report["mesh"]) == (0, "", "4x2 mesh of cpu devices")
+    assert report["accuracy"] > 0.5 and report["test_images"] == 360
