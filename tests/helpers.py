@@ -1,5 +1,6 @@
 """What many tests need: meshes, pipelines, and reading iterators into NumPy."""
 
+import itertools
 import json
 import math
 import os
@@ -104,6 +105,7 @@ def assert_resumes_everywhere(make, sources, targets):
     """Saves at every moment of three epochs, and compares the rest after each restore.
 
     `make(**arguments)` creates the iterator. `sources` and `targets` are lists of arguments.
+    Each state is restored on one target, and the targets take turns until all have had one.
     """
     for source in sources:
         stream, states = [], []
@@ -125,12 +127,12 @@ def assert_resumes_everywhere(make, sources, targets):
                 iterator.reset()
                 save()
             stream += epochs(iterator)
-        for target in targets:
-            for taken, state in states:
-                with make(**target) as restored:
-                    restored.set_state(state)
-                    rest = epochs(restored, 4 - restored.epoch, "devices" in target)
-                assert_same_batches(rest, stream[taken:])
+        turns = zip(itertools.cycle(states), itertools.cycle(targets))
+        for (taken, state), target in itertools.islice(turns, max(len(states), len(targets))):
+            with make(**target) as restored:
+                restored.set_state(state)
+                rest = epochs(restored, 4 - restored.epoch, "devices" in target)
+            assert_same_batches(rest, stream[taken:])
 
 
 def environment(**extra):

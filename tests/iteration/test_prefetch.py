@@ -13,7 +13,7 @@ from tests import data
 from tests.helpers import pipeline, reader_pipelines, run_python
 
 PRELUDE = """
-        import gc, os, signal, sys, threading, time
+        import gc, itertools, os, signal, sys, threading, time
         import jax, numpy as np, dali_jax_sharding as djs
         from nvidia.dali import fn
         sharding = jax.NamedSharding(jax.make_mesh((4,), ("d",)), jax.sharding.PartitionSpec("d"))
@@ -127,8 +127,10 @@ def test_a_script_that_takes_one_batch_exits_cleanly(kind, tmp_path):
             return {"x": fn.external_source(lambda i: time.sleep(999 * (i > 2)) or np.ones(8))}
 
         def slow(shard_id):
-            def function(x):
-                return time.sleep(0.1) or x
+            calls = itertools.count()
+
+            def function(x):  # the second batch takes longer than the exit waits for a source
+                return time.sleep(3 * (next(calls) == 32)) or x
 
             return {"x": fn.python_function(fn.random.uniform(), function=function)}
 
@@ -152,8 +154,10 @@ def test_memory_is_flat_over_10000_steps():
     result = run_python(
         PRELUDE
         + """
+        sharding = jax.NamedSharding(jax.make_mesh((2,), ("d",)), sharding.spec)
+
         def source(shard_id):
-            return {"x": fn.external_source(lambda step: np.ones((2, 1024), np.float32))}
+            return {"x": fn.external_source(lambda step: np.ones((4, 1024), np.float32))}
 
         def scale(sample):
             return {"x": sample["x"] * fn.random.uniform()}
@@ -161,7 +165,7 @@ def test_memory_is_flat_over_10000_steps():
         rows = {"x": np.ones((100, 1024), np.float32)}
         for iterator in (
             djs.data_iterator(source, size=80, sharding=sharding)(batch_size=8),
-            djs.load(rows, scale, batch_size=8, sharding=sharding),
+            djs.load(rows, scale, batch_size=8, sharding=sharding, num_threads=1),
         ):
             for step in range(11_000):
                 next(iter(iterator))

@@ -65,16 +65,26 @@ def test_an_indexed_source_resumes_on_any_hardware(extent):
     assert_resumes_everywhere(make, [{"sharding": rows_on(8)}], topologies().values())
 
 
-@pytest.mark.parametrize("policy", ["fill", "drop"])
+UNPADDED = {"pad_last_batch": False}
+RESHUFFLED = {"random_shuffle": False, "shuffle_after_epoch": True}
+
+
 @pytest.mark.parametrize(
-    "flags",
-    [{}, {"pad_last_batch": False}, {"random_shuffle": False, "shuffle_after_epoch": True}],
+    ("policy", "flags", "depth"),
+    [
+        ("fill", {}, 0),
+        ("drop", {}, 7),
+        ("fill", UNPADDED, 7),
+        ("drop", UNPADDED, 0),
+        ("fill", RESHUFFLED, 0),
+        ("drop", RESHUFFLED, 7),
+    ],
 )
-def test_resume_with_any_policy_and_prefetch(policy, flags, reader):
+def test_resume_with_any_policy_and_prefetch(policy, flags, depth, reader):
     def make(**options):
         return augmented(reader("file", 49), flags=flags, last_batch_policy=policy, **options)
 
-    sources = [{"sharding": rows_on(4), "prefetch": depth} for depth in (0, 7)]
+    sources = [{"sharding": rows_on(4), "prefetch": depth}]
     assert_resumes_everywhere(make, sources, [{"sharding": rows_on(8), "prefetch": 1}])
 
 

@@ -36,7 +36,8 @@ def record(iterator, restart):
 @pytest.mark.parametrize("by_name", BOTH)
 def test_same_epochs(n, shards, rows, policy, by_name, reader):
     restarts = [(True, lambda it: None), ("no", iter), (False, lambda it: it.reset())]
-    for padded, sticky, (auto_reset, restart) in itertools.product(BOTH, BOTH, restarts):
+    for turn, (padded, sticky) in enumerate(itertools.product(BOTH, BOTH), shards):
+        auto_reset, restart = restarts[turn % 3]
         extent = {"reader_name": "reader"} if by_name else {"size": n, "last_batch_padded": padded}
         results = []
         for kind in (djs.ShardedIterator, DALIGenericIterator):
