@@ -2,13 +2,16 @@
 
 import dataclasses
 import json
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import orbax.checkpoint as ocp
 
 from dali_jax_sharding.feed.contract import State
 from dali_jax_sharding.iteration.iterator import ShardedIterator
+
+if TYPE_CHECKING:
+    from etils.epath import Path  # type: ignore[import-untyped]
 
 __all__ = ["IteratorRestore", "IteratorSave"]
 
@@ -20,8 +23,8 @@ class _IteratorHandler(ocp.AsyncCheckpointHandler):
     def typestr(cls) -> str:
         return "dali_jax_sharding.orbax.iterator"  # stored in checkpoints, so it must not change
 
-    async def async_save(self, directory: Any, args: "IteratorSave") -> list[Any]:
-        state = args.iterator.get_state()  # now: training goes on during the write
+    async def async_save(self, directory: "Path", args: "IteratorSave") -> list[ocp.future.Future]:
+        state = args.iterator.get_state()  # taken now, since training goes on during the write
 
         async def write() -> None:
             _write(directory, state)
@@ -29,10 +32,12 @@ class _IteratorHandler(ocp.AsyncCheckpointHandler):
         # Orbax creates the directory in the background, and this kind of future waits for that.
         return [ocp.future.CommitFutureAwaitingContractedSignals(write(), name="iterator")]
 
-    def save(self, directory: Any, args: "IteratorSave") -> None:
+    def save(self, directory: "Path", args: "IteratorSave") -> None:
         _write(directory, args.iterator.get_state())
 
-    def restore(self, directory: Any, args: "IteratorRestore | None" = None) -> Any:
+    def restore(
+        self, directory: "Path", args: "IteratorRestore | None" = None
+    ) -> ShardedIterator | list[State]:
         try:
             states = [json.loads(path.read_text()) for path in directory.glob("process_*.json")]
         except ValueError as error:
@@ -45,14 +50,25 @@ class _IteratorHandler(ocp.AsyncCheckpointHandler):
         return args.iterator
 
 
-def _write(directory: Any, state: State) -> None:
+def _write(directory: "Path", state: State) -> None:
     (directory / f"process_{jax.process_index()}.json").write_text(json.dumps(state))
 
 
 @ocp.args.register_with_handler(_IteratorHandler, for_save=True)
 @dataclasses.dataclass
 class IteratorSave(ocp.args.CheckpointArgs):
-    """Saves the position that `iterator` has when `save` is called."""
+    """Saves the position that `iterator` has when `save` is called.
+
+    Example:
+        >>> import os
+        >>> import numpy as np
+        >>> import orbax.checkpoint as ocp
+        >>> import dali_jax_sharding as djs
+        >>> batches = djs.load({"id": np.arange(8)}, batch_size=2)
+        >>> with ocp.CheckpointManager(os.path.abspath("saved")) as manager:
+        ...     manager.save(0, args=ocp.args.Composite(data=djs.orbax.IteratorSave(batches)))
+        True
+    """
 
     iterator: ShardedIterator
 
@@ -71,6 +87,22 @@ class IteratorRestore(ocp.args.CheckpointArgs):
     """Restores `iterator` in place, on any mesh and process count.
 
     With no iterator, the item is restored as the list of states that `set_state` takes.
+
+    Example:
+        >>> import os
+        >>> import numpy as np
+        >>> import orbax.checkpoint as ocp
+        >>> import dali_jax_sharding as djs
+        >>> from dali_jax_sharding.orbax import IteratorRestore, IteratorSave
+        >>> before, after = (djs.load({"id": np.arange(8)}, batch_size=2) for _ in range(2))
+        >>> next(before)["id"].tolist()
+        [0, 1]
+        >>> with ocp.CheckpointManager(os.path.abspath("resumed")) as manager:
+        ...     _ = manager.save(1, args=ocp.args.Composite(data=IteratorSave(before)))
+        ...     manager.wait_until_finished()
+        ...     _ = manager.restore(1, args=ocp.args.Composite(data=IteratorRestore(after)))
+        >>> next(after)["id"].tolist()
+        [2, 3]
     """
 
     iterator: ShardedIterator | None = None

@@ -24,6 +24,7 @@ T = TypeVar("T")
 _PATIENCE_SECONDS = 600.0
 _GRACE_SECONDS = 5.0
 _FAILURES = "dali_jax_sharding/failures/"
+# How many exchanges each group of processes has had. It gives every exchange keys of its own.
 _rounds: collections.Counter[tuple[int, ...]] = collections.Counter()
 
 
@@ -69,6 +70,7 @@ def require_same(reports: Mapping[int, Mapping[str, Any]], keys: Sequence[str]) 
 
 
 def _gather(processes: tuple[int, ...], message: Any) -> dict[int, Any]:
+    """Posts a message, and waits until it can return the message of every process."""
     client = compat.coordination_client()
     _rounds[processes] += 1
     folder = f"dali_jax_sharding/{hash(processes)}/{_rounds[processes]}/"

@@ -1,5 +1,6 @@
 """`data_iterator`: batches from a function that defines a pipeline with its own reader."""
 
+import enum
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,13 +20,13 @@ from dali_jax_sharding.placement.layout import (
 
 
 def data_iterator(
-    pipeline_fn: Callable[..., Any] | None = None,
+    pipeline_fn: Callable[..., object] | None = None,
     output_map: Sequence[str] = (),
     size: int = -1,
     reader_name: str | None = None,
     auto_reset: bool | str | None = False,
     last_batch_padded: bool = False,
-    last_batch_policy: Any = "fill",
+    last_batch_policy: str | enum.Enum = "fill",
     prepare_first_batch: bool = True,
     sharding: Shardings | None = None,
     devices: Sequence[Device] | None = None,
@@ -50,18 +51,36 @@ def data_iterator(
 
     With neither `sharding` nor `devices`, one pipeline runs, and `shard_id`, `num_shards` and
     `device_id` pass through as given.
+
+    Example:
+        >>> import jax
+        >>> from nvidia.dali import fn
+        >>> import dali_jax_sharding as djs
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:4], ("data",))
+        >>> rows = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
+        >>> @djs.data_iterator(reader_name="files", sharding=rows)
+        ... def images(root, shard_id, num_shards):
+        ...     data, label = fn.readers.file(
+        ...         file_root=root, shard_id=shard_id, num_shards=num_shards, name="files"
+        ...     )
+        ...     return {"image": fn.resize(fn.decoders.image(data), size=[8, 8]), "label": label}
+        >>> batches = images("train", batch_size=16)
+        >>> len(batches), next(batches)["image"].shape
+        (5, (16, 8, 8, 3))
     """
     # Imported here, since `load` with no transform runs without DALI.
     from dali_jax_sharding.dali import private
-    from dali_jax_sharding.readers.epochs import Epochs
+    from dali_jax_sharding.readers.epochs import EpochOptions
     from dali_jax_sharding.readers.function_feed import FunctionFeed
     from dali_jax_sharding.readers.pipeline_call import PipelineCall, agreed_call
     from dali_jax_sharding.readers.pipeline_factory import PipelineFactory
 
-    epochs = Epochs.from_arguments(size, reader_name, last_batch_padded, last_batch_policy, mask)
+    epochs = EpochOptions.from_arguments(
+        size, reader_name, last_batch_padded, last_batch_policy, mask
+    )
     requested = whole_job_layout(sharding, devices)
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., ShardedIterator]:
+    def decorate(function: Callable[..., object]) -> Callable[..., ShardedIterator]:
         if not callable(function) or private.is_pipeline_def(function):
             raise TypeError(
                 f"data_iterator decorates a plain function, without @pipeline_def; got {function!r}"
@@ -100,6 +119,15 @@ def decoder_device() -> str:
     """Returns `"mixed"` inside a pipeline that has a GPU, and otherwise `"cpu"`.
 
     Pass it as a decoder's `device`, and one function runs on both kinds of machine.
+
+    Example:
+        >>> from nvidia.dali import fn
+        >>> import dali_jax_sharding as djs
+        >>> def decode(sample):
+        ...     image = fn.decoders.image(sample["data"], device=djs.decoder_device())
+        ...     return {"image": fn.resize(image, size=[8, 8])}
+        >>> next(djs.load(djs.ImageFolder("train"), decode, batch_size=4))["image"].shape
+        (4, 8, 8, 3)
     """
     from dali_jax_sharding.dali.pipelines import current_gpu
 

@@ -1,12 +1,13 @@
 """`ShardedIterator`: epochs, peeking, saving and closing."""
 
 import concurrent.futures
+import enum
 import threading
 import time
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import jax
 import numpy as np
@@ -24,7 +25,10 @@ from dali_jax_sharding.placement.assembly import Batch, Finish
 from dali_jax_sharding.placement.collate import Collate
 from dali_jax_sharding.placement.layout import Shardings, requested_layout
 
-_SLOW_RESET_SECONDS = 10.0
+if TYPE_CHECKING:
+    from dali_jax_sharding.dali.pipelines import Pipeline
+
+SLOW_RESET_SECONDS = 10.0
 
 
 class ShardedIterator:
@@ -49,17 +53,33 @@ class ShardedIterator:
         mask: the name of an added boolean output that is false on padding rows.
         collate: `pad_to(...)` or `resize_to(...)` for each ragged output.
         prefetch: how many batches a background thread assembles ahead; 0 means no thread.
+
+    Example:
+        >>> import jax
+        >>> from nvidia.dali import fn, pipeline_def
+        >>> import dali_jax_sharding as djs
+        >>> @pipeline_def(batch_size=8, num_threads=1, device_id=None)
+        ... def labels(shard):
+        ...     options = {"shard_id": shard, "num_shards": 2, "name": "files"}
+        ...     return fn.readers.file(file_root="train", **options)[1]
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
+        >>> rows = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
+        >>> batches = djs.ShardedIterator(
+        ...     [labels(0), labels(1)], ["label"], reader_name="files", sharding=rows
+        ... )
+        >>> [batch["label"].shape for batch in batches]  # one epoch of 80 files
+        [(16, 1), (16, 1), (16, 1), (16, 1), (16, 1)]
     """
 
     def __init__(
         self,
-        pipelines: Any,
+        pipelines: "Pipeline | Sequence[Pipeline] | Stream",
         output_map: Sequence[str],
         size: int = -1,
         reader_name: str | None = None,
         auto_reset: bool | str | None = False,
         last_batch_padded: bool = False,
-        last_batch_policy: Any = "fill",
+        last_batch_policy: str | enum.Enum = "fill",
         prepare_first_batch: bool = True,
         sharding: Shardings | None = None,
         pmap_compatible: bool | None = None,
@@ -75,10 +95,10 @@ class ShardedIterator:
             stream = pipelines
         else:
             # Imported here, since `load` with no transform runs without DALI.
-            from dali_jax_sharding.readers.epochs import Epochs
+            from dali_jax_sharding.readers.epochs import EpochOptions
             from dali_jax_sharding.readers.pipeline_feed import feed_of_built, layout_of_built
 
-            epochs = Epochs.from_arguments(
+            epochs = EpochOptions.from_arguments(
                 size, reader_name, last_batch_padded, last_batch_policy, mask
             )
             layout = requested_layout(sharding, devices) or layout_of_built(
@@ -195,7 +215,7 @@ class ShardedIterator:
             stream = self._stream
             if self.step and (feed := stream.feed.at_epoch(self.epoch + 1)):
                 self._replace_stream(Stream(feed, stream.layout, stream.finish, stream.prefetch))
-            warn_at = time.monotonic() + _SLOW_RESET_SECONDS
+            warn_at = time.monotonic() + SLOW_RESET_SECONDS
             while self.step and not stream.feed.endless:
                 self._advance(self._head())
                 if self._position.steps is None and time.monotonic() > warn_at:

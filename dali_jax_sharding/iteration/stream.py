@@ -17,7 +17,7 @@ from dali_jax_sharding.placement.layout import Layout
 
 @dataclasses.dataclass(frozen=True)
 class Delivery:
-    """A finished batch, and what delivering it changes."""
+    """A finished batch, with what the iterator must note when it hands the batch to the user."""
 
     batch: Batch
     rows: int
@@ -28,7 +28,11 @@ class Delivery:
 
 
 class Stream:
-    """Batches from one feed. It never refers to its iterator, which can therefore be collected."""
+    """The queue of finished batches from one feed. Going to another position makes a new stream.
+
+    The prefetch thread keeps the stream alive. So a stream must never refer to its iterator, or
+    dropping the iterator would not stop the thread.
+    """
 
     def __init__(self, feed: Feed[Any], layout: Layout, finish: Finish, prefetch: int) -> None:
         self.feed, self.layout, self.finish, self.prefetch = feed, layout, finish, prefetch
@@ -48,7 +52,10 @@ class Stream:
 def agreed_stream(
     make_feed: Callable[[], Feed[Any]], layout: Layout, finish: Finish, prefetch: int
 ) -> Stream:
-    """Opens a stream on every process of the layout, or raises on every one."""
+    """Opens a stream on every process of the layout, and checks that they describe the same data.
+
+    If one process fails, or two disagree, all of them raise.
+    """
     prefetch = arguments.integer("prefetch", prefetch, least=0)
 
     def report(stream: Stream) -> State:
@@ -74,7 +81,8 @@ def check_first_batch(stream: Stream) -> None:
         item = stream.queue.head()
         if isinstance(item, MisfitError):
             raise item
-        batch = item.batch if isinstance(item, Delivery) else {}  # a failure waits for its step
+        # Any other failure is left in the queue, for `next()` to raise.
+        batch = item.batch if isinstance(item, Delivery) else {}
         return {f"output {name!r}": f"{x.dtype}{list(x.shape)}" for name, x in batch.items()}
 
     _, reports = processes.exchange(stream.layout.processes, first, dict)

@@ -1,16 +1,19 @@
 """NVIDIA's arguments that say where an epoch ends, checked and made into a schedule."""
 
 import dataclasses
+import enum
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 from dali_jax_sharding._util import arguments
 from dali_jax_sharding.readers.schedule import Schedule
-from dali_jax_sharding.readers.shards import Reader
+from dali_jax_sharding.readers.shards import ReaderSettings
 
 
 @dataclasses.dataclass(frozen=True)
-class Epochs:
+class EpochOptions:
+    """The arguments `size`, `reader_name`, `last_batch_padded`, `last_batch_policy` and `mask`."""
+
     size: int | None
     reader_name: str | None
     padded: bool
@@ -19,7 +22,12 @@ class Epochs:
 
     @classmethod
     def from_arguments(
-        cls, size: int, reader_name: str | None, padded: bool, policy: Any, mask: str | None
+        cls,
+        size: int,
+        reader_name: str | None,
+        padded: bool,
+        policy: str | enum.Enum,
+        mask: str | None,
     ) -> Self:
         size = arguments.integer("size", size, least=-1)
         policy_name = str(getattr(policy, "name", policy)).lower()
@@ -46,8 +54,16 @@ class Epochs:
         drop = policy_name == "drop"
         return cls(known, reader_name or None, bool(padded), drop, mask is not None)
 
-    def schedule(self, readers: Sequence[Reader], rows: int, pipelines: int) -> Schedule | None:
-        """Returns None where epochs end when the sources do. `size` counts `pipelines`."""
+    def schedule(
+        self, readers: Sequence[ReaderSettings], rows: int, pipelines: int
+    ) -> Schedule | None:
+        """Works out where epochs end, or returns None if they end when the sources do.
+
+        Args:
+            readers: each local pipeline's reader.
+            rows: the batch size of one pipeline.
+            pipelines: how many pipelines share the `size` samples of an epoch.
+        """
         if self.reader_name:
             reader = readers[0]
             if self.masked and not reader.pad_last_batch:

@@ -4,16 +4,17 @@ import base64
 import inspect
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from dali_jax_sharding.dali import private
 from dali_jax_sharding.feed import state
 from dali_jax_sharding.feed.contract import Feed, State
-from dali_jax_sharding.readers.epochs import Epochs
+from dali_jax_sharding.readers.epochs import EpochOptions
+from dali_jax_sharding.readers.lockstep import Checkpoints
 from dali_jax_sharding.readers.pipeline_factory import PipelineFactory
-from dali_jax_sharding.readers.pipeline_feed import Checkpoints, PipelineFeed, Seating
+from dali_jax_sharding.readers.pipeline_feed import BlockAssignment, PipelineFeed
+from dali_jax_sharding.readers.shards import Claim
 
-_PLACE = ("epoch", "step", "checkpoints")
+_POSITION_KEYS = ("epoch", "step", "checkpoints")
 
 
 class FunctionFeed(PipelineFeed):
@@ -24,7 +25,7 @@ class FunctionFeed(PipelineFeed):
     def __init__(
         self,
         factory: PipelineFactory,
-        epochs: Epochs,
+        epochs: EpochOptions,
         count: int,
         seed: int,
         checkpoints: Sequence[bytes] | None = None,
@@ -34,10 +35,10 @@ class FunctionFeed(PipelineFeed):
         blocks = factory.layout.blocks(factory.call.options["batch_size"], count)
         built, names = factory.build(blocks, seed, checkpoints)
         # Like batch_size, `size` is global here, so that any number of processes agrees on it.
-        seating = Seating(count, blocks.local, sized=count)
-        super().__init__(built, names, epochs, factory.layout, seating, epoch)
+        assignment = BlockAssignment(count, blocks.local, sharing_size=count)
+        super().__init__(built, names, epochs, factory.layout, assignment, epoch)
 
-    def check_claims(self, claims: Sequence[Any]) -> None:
+    def check_claims(self, claims: Sequence[Sequence[Claim]]) -> None:
         super().check_claims(claims)
         parameters = inspect.signature(self._factory.call.function).parameters
         reads = self._sources or any("reader" in kind.lower() for kind in self._operators)
@@ -53,21 +54,18 @@ class FunctionFeed(PipelineFeed):
 
     def restored(self, states: Sequence[State]) -> Feed[Checkpoints]:
         saved = states[0]
-        # Before DALI sees a checkpoint: it accepts most that do not fit.
-        adopted = (
-            "num_shards",
-            "seed",
-            "reader",
-            "operators",
-        )  # the last two may follow from those
+        # DALI accepts most checkpoints that do not fit, so the state is compared first. The saved
+        # block count and seed are adopted, and the reader and the operators may depend on them.
+        # So those four are compared in a second round, with pipelines built the saved way.
+        adopted = ("num_shards", "seed", "reader", "operators")
         current = {**self.identity(), **{key: saved[key] for key in adopted if key in saved}}
-        state.require_match(saved, current, _PLACE)
+        state.require_match(saved, current, _POSITION_KEYS)
         count, seed = saved["num_shards"], saved["seed"]
         fresh: Feed[Checkpoints] = self
         if (count, seed) != (self.blocks.count, self._seed):
             fresh = FunctionFeed(self._factory, self._epochs, count, seed)
             fresh.close()
-        state.require_match(saved, fresh.identity(), _PLACE)
+        state.require_match(saved, fresh.identity(), _POSITION_KEYS)
         found = {int(block): text for one in states for block, text in one["checkpoints"].items()}
         if missing := [block for block in fresh.blocks.local if block not in found]:
             raise ValueError(
@@ -75,10 +73,11 @@ class FunctionFeed(PipelineFeed):
                 "missing; pass set_state the list of all processes' states"
             )
         checkpoints = [base64.b64decode(found[block]) for block in fresh.blocks.local]
-        # DALI counts the times that a source ended, and `size` may make that fewer than epochs.
+        # The epoch in a DALI checkpoint counts how often the source has ended. With `size`, an
+        # epoch can end while the source goes on, so the state's own number is the right one.
         return FunctionFeed(self._factory, self._epochs, count, seed, checkpoints, saved["epoch"])
 
     def close(self) -> None:
-        for one in self._running:
-            private.shut_down(one.pipeline)
+        for pipeline in self._lockstep.pipelines:
+            private.shut_down(pipeline)
         super().close()

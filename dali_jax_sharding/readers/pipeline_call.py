@@ -15,8 +15,8 @@ from dali_jax_sharding.dali.pipelines import Pipeline
 class PipelineCall:
     """A pipeline function, and the arguments of one call sorted by who takes them."""
 
-    function: Callable[..., Any]
-    own: Mapping[str, Any]
+    function: Callable[..., object]
+    function_arguments: Mapping[str, Any]
     """The arguments given for the function's parameters."""
     options: Mapping[str, Any]
     """The arguments of `Pipeline`."""
@@ -25,7 +25,7 @@ class PipelineCall:
 
     @classmethod
     def parse(
-        cls, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        cls, function: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Self:
         signature = inspect.signature(function)
         known = {*signature.parameters, *pipelines.OPTIONS, "shard_id", "num_shards"}
@@ -61,7 +61,7 @@ class PipelineCall:
         """Calls the function in a new pipeline, with those of `supplied` that it takes."""
         signature = inspect.signature(self.function)
         bound = signature.bind_partial()
-        bound.arguments.update(self.own)
+        bound.arguments.update(self.function_arguments)
         bound.arguments.update({k: v for k, v in supplied.items() if k in signature.parameters})
         bound.apply_defaults()
         if missing := [name for name in signature.parameters if name not in bound.arguments]:
@@ -72,7 +72,10 @@ class PipelineCall:
 def agreed_call(
     parse: Callable[[], PipelineCall], among: tuple[int, ...]
 ) -> tuple[PipelineCall, int]:
-    """Parses on every process, and returns the user's seed or one that the first process draws."""
+    """Parses the call on the processes `among`, and returns it with the seed that all will use.
+
+    That is the user's seed or, if none was given, one that the first process draws.
+    """
 
     def propose(call: PipelineCall) -> dict[str, int | None]:
         given = call.options.get("seed", -1)

@@ -19,10 +19,11 @@ class PipelineFactory:
     output_map: Sequence[str]
     layout: Layout
     placed: bool
-    """A sharding or devices were given; otherwise the call's own shard and device hold."""
+    """A sharding or devices were given, and these decide each pipeline's shard and device."""
 
     @property
     def own_shard(self) -> dict[str, int]:
+        """The caller's `shard_id` and `num_shards`, which count only if nothing is placed."""
         return {} if self.placed else dict(self.call.shard)
 
     def build(
@@ -91,6 +92,7 @@ class PipelineFactory:
         return call.define({**supplied, **shard, "seed": seed}, options)
 
     def _name_outputs(self, pipeline: Pipeline) -> Sequence[str]:
+        """Names the outputs. A dict that the function returned is made into separate outputs."""
         returned, output_map = private.returned(pipeline), self.output_map
         if len(returned) != 1 or not isinstance(returned[0], Mapping):
             if not output_map:

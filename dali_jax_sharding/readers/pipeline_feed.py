@@ -3,24 +3,21 @@
 import base64
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from dali_jax_sharding.dali import private
 from dali_jax_sharding.dali.pipelines import Pipeline, build
-from dali_jax_sharding.dali.reader_pipeline import ReaderPipeline
-from dali_jax_sharding.errors import DataError, MisfitError
+from dali_jax_sharding.errors import DataError
 from dali_jax_sharding.feed import state
 from dali_jax_sharding.feed.contract import Feed, LocalBatch, Position, State
 from dali_jax_sharding.placement.buffers import Rows
 from dali_jax_sharding.placement.layout import Layout, default_layout
 from dali_jax_sharding.readers import shards
-from dali_jax_sharding.readers.epochs import Epochs
+from dali_jax_sharding.readers.epochs import EpochOptions
+from dali_jax_sharding.readers.lockstep import Checkpoints, Lockstep
 from dali_jax_sharding.readers.schedule import Cursor
-
-Checkpoints = tuple[bytes, ...]
 
 
 def _output_names(output_map: object, pipelines: Sequence[Pipeline]) -> tuple[str, ...]:
@@ -40,19 +37,22 @@ def _output_names(output_map: object, pipelines: Sequence[Pipeline]) -> tuple[st
 
 
 @dataclasses.dataclass(frozen=True)
-class Seating:
+class BlockAssignment:
     """Which block of the global batch each of this process's pipelines fills."""
 
     count: int
     """The number of blocks, over all processes."""
     blocks: Sequence[int]
     """The block of each pipeline, in the order in which the pipelines are listed."""
-    sized: int
-    """How many pipelines the `size` argument counts the samples of."""
+    sharing_size: int
+    """How many pipelines share the `size` samples of an epoch: this process's, or all."""
 
 
 class PipelineFeed(Feed[Checkpoints]):
-    """Pulls built pipelines in step. A position's mark is their checkpoints, in block order."""
+    """Batches from built pipelines, one pipeline for each local block.
+
+    A position's mark is the pipelines' DALI checkpoints, in the order of the blocks.
+    """
 
     made_by = "pipelines"
 
@@ -60,19 +60,21 @@ class PipelineFeed(Feed[Checkpoints]):
         self,
         pipelines: Sequence[Pipeline],
         output_map: Sequence[str],
-        epochs: Epochs,
+        epochs: EpochOptions,
         layout: Layout,
-        seating: Seating,
+        assignment: BlockAssignment,
         epoch: int | None = None,
     ) -> None:
-        """`epoch` numbers the first epoch, where a state knows better than the pipelines."""
+        """`epoch` is the first epoch's number, if the pipelines come from a saved state."""
         self.names = _output_names(output_map, pipelines)
-        self._seats = seating.blocks
-        self.blocks = layout.blocks(seating.count * pipelines[0].max_batch_size, seating.count)
-        pipelines = [pipelines[self._seats.index(block)] for block in self.blocks.local]
+        self._blocks_as_listed = assignment.blocks
+        self.blocks = layout.blocks(
+            assignment.count * pipelines[0].max_batch_size, assignment.count
+        )
+        pipelines = [pipelines[self._blocks_as_listed.index(block)] for block in self.blocks.local]
         self._layout, self._epochs = layout, epochs
         self._readers = shards.find_readers(pipelines, epochs.reader_name)
-        self._schedule = epochs.schedule(self._readers, self.blocks.rows, seating.sized)
+        self._schedule = epochs.schedule(self._readers, self.blocks.rows, assignment.sharing_size)
         if self._schedule is None and len(layout.processes) > 1:
             raise ValueError(
                 "the source's length is unknown, so the processes could take different numbers "
@@ -91,91 +93,23 @@ class PipelineFeed(Feed[Checkpoints]):
             and all(source.endless for source in self._sources)
         )
         self._checkpointing = all(map(private.is_checkpointing, pipelines))
-        self._running = [ReaderPipeline(pipeline) for pipeline in pipelines]
-        self._cursor = self._first_cursor()
-        if epoch is not None:
-            self._cursor = dataclasses.replace(self._cursor, epoch=epoch)
+        by_block = dict(zip(self.blocks.local, pipelines, strict=True))
+        self._lockstep = Lockstep(by_block, self._schedule, epoch)
         self.start = self._position()
 
-    def _first_cursor(self) -> Cursor:
-        reached = {private.progress(one.pipeline) for one in self._running}
-        if len(reached) > 1:
-            raise ValueError(
-                "the pipelines were restored to different steps; give each its own checkpoint "
-                "from one call of checkpoints()"
-            )
-        epoch, pulls = reached.pop()
-        # A checkpoint may be from just after a source's last batch.
-        if pulls and self._sources and self._restart_if_ended():
-            return Cursor(epoch + 1)
-        return self._schedule.seek(epoch, pulls) if self._schedule else Cursor(epoch, pulls)
-
     def _position(self) -> Position[Checkpoints]:
-        cursor, schedule = self._cursor, self._schedule
+        cursor, schedule = self._lockstep.cursor, self._schedule
         size = schedule.size(cursor) if schedule and self._epochs.reader_name else self._epochs.size
-        mark = tuple([r.pipeline.checkpoint() for r in self._running if self._checkpointing])
+        mark = self._lockstep.checkpoints() if self._checkpointing else ()
         steps = schedule.steps(cursor) if schedule else None
         return Position(cursor.epoch, cursor.step, steps, size or -1, mark)
 
     def read(self) -> LocalBatch[Checkpoints]:
-        cursor = self._cursor
-        for _ in range(cursor.skip):
-            self._pull()
-            if self._restart_if_ended():
-                break
-        blocks = self._pull()
+        cursor = self._lockstep.cursor
+        blocks = self._lockstep.step()
         self._check_rows(blocks)
-        if self._schedule is None:
-            ended = self._restart_if_ended()
-            self._cursor = Cursor(cursor.epoch + ended, 0 if ended else cursor.step + 1)
-        else:
-            self._cursor = self._schedule.after(cursor)
-            if self._cursor.step == 0 and self._restart_if_ended():
-                self._cursor = Cursor(cursor.epoch + 1)
         outputs = dict(zip(self.names, zip(*blocks, strict=True), strict=True))
         return LocalBatch(outputs, self._valid(cursor), self._position())
-
-    def _ended(self) -> list[int]:
-        for one in self._running:
-            one.start()
-        return [b for b, r in zip(self.blocks.local, self._running, strict=True) if r.ended]
-
-    def _restart_if_ended(self) -> bool:
-        if len(self._ended()) < len(self._running):
-            return False
-        for one in self._running:
-            one.restart()
-        return True
-
-    def _pull(self) -> list[list[Rows]]:
-        if ended := self._ended():
-            raise self._ended_early(ended)
-        blocks = []
-        for block, one in zip(self.blocks.local, self._running, strict=True):
-            try:
-                blocks.append(one.pull())
-            except Exception as error:
-                raise DataError(
-                    f"the pipeline of block {block} failed: {private.reason(error)}"
-                ) from error
-        return blocks
-
-    def _ended_early(self, ended: Sequence[int]) -> DataError:
-        cursor = self._cursor
-        if len(ended) < len(self._running):
-            return DataError(
-                f"the sources of blocks {list(ended)} ended after {cursor.step} steps while the "
-                "others go on; give every source the same number of batches"
-            )
-        if cursor.step and self._schedule:
-            return DataError(
-                f"the sources ended after {cursor.step} of the epoch's "
-                f"{self._schedule.steps(cursor)} steps; correct size, or leave it out"
-            )
-        return MisfitError(
-            "the epoch is empty: the source gave no batch; an iterable needs cycle='raise' to "
-            "start again for each epoch"
-        )
 
     def _check_rows(self, blocks: Sequence[Sequence[Rows]]) -> None:
         may_be_short = self._layout.plain and self._schedule is None and self.blocks.count == 1
@@ -188,6 +122,7 @@ class PipelineFeed(Feed[Checkpoints]):
                 )
 
     def _valid(self, cursor: Cursor) -> np.ndarray | None:
+        """Flags the real rows of each block at a step, or gives None if all are real."""
         if self._schedule is None or not self._epochs.reader_name:
             return None
         real = [self._schedule.real_rows(cursor, reader.shard_id) for reader in self._readers]
@@ -210,10 +145,10 @@ class PipelineFeed(Feed[Checkpoints]):
             "operators": list(self._operators),
         }
 
-    def claims(self) -> Any:
+    def claims(self) -> list[shards.Claim]:
         return self._claims
 
-    def check_claims(self, claims: Sequence[Any]) -> None:
+    def check_claims(self, claims: Sequence[Sequence[shards.Claim]]) -> None:
         whole_job = len(self._layout.processes) == jax.process_count()
         shards.check_claims([one for each in claims for one in each], whole_job=whole_job)
 
@@ -240,7 +175,7 @@ class PipelineFeed(Feed[Checkpoints]):
 
     def checkpoints(self, position: Position[Checkpoints]) -> list[bytes]:
         self._require_checkpoints()
-        return [position.mark[self.blocks.local.index(block)] for block in self._seats]
+        return [position.mark[self.blocks.local.index(block)] for block in self._blocks_as_listed]
 
     def _require_checkpoints(self) -> None:
         if not self._checkpointing:
@@ -250,7 +185,7 @@ class PipelineFeed(Feed[Checkpoints]):
             )
 
     def close(self) -> None:
-        self._running.clear()
+        self._lockstep.close()
 
 
 def layout_of_built(pipelines: Pipeline | Sequence[Pipeline], stacked: bool | None) -> Layout:
@@ -261,10 +196,12 @@ def layout_of_built(pipelines: Pipeline | Sequence[Pipeline], stacked: bool | No
 def feed_of_built(
     pipelines: Pipeline | Sequence[Pipeline],
     output_map: Sequence[str],
-    epochs: Epochs,
+    epochs: EpochOptions,
     layout: Layout,
 ) -> PipelineFeed:
     """Makes the feed for a user's own pipelines. Their `size` counts this process alone."""
     built = build(pipelines)
     count, blocks = layout.seat([private.output_gpu(one) for one in built])
-    return PipelineFeed(built, output_map, epochs, layout, Seating(count, blocks, len(built)))
+    return PipelineFeed(
+        built, output_map, epochs, layout, BlockAssignment(count, blocks, len(built))
+    )

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 from dali_jax_sharding._util import hashing
 from dali_jax_sharding.dali import private
@@ -13,8 +13,8 @@ _LOCATIONS = ("file_root", "file_list", "files", "file_filter", "path", "paths",
 
 
 @dataclasses.dataclass(frozen=True)
-class Reader:
-    """One pipeline's reader. All but the last two fields must be equal among the pipelines."""
+class ReaderSettings:
+    """How one pipeline's reader is set up."""
 
     dataset_size: int
     num_shards: int
@@ -25,15 +25,35 @@ class Reader:
     shuffle_after_epoch_seed: int | None
     shard_id: int
     location: str
+    """A hash of the arguments that say where its files are."""
 
     def shared(self) -> dict[str, Any]:
+        """Gives the settings that must be equal in all pipelines."""
         fields = dataclasses.asdict(self)
         del fields["shard_id"], fields["location"]
         return fields
 
 
-def find_readers(pipelines: Sequence[Pipeline], name: str | None) -> list[Reader]:
-    """Describes each pipeline's reader `name`; with no name its only reader, if it has one."""
+class Claim(TypedDict):
+    """Which data a pipeline reads, and what decides its random numbers.
+
+    Processes send these to each other as JSON. A pipeline with no reader has None for its shard.
+    """
+
+    block: int
+    shard_id: int | None
+    num_shards: int | None
+    location: str | None
+    seeds: list[int | None]
+    """One for each operator that draws random numbers; None where it has no seed."""
+
+
+def find_readers(pipelines: Sequence[Pipeline], name: str | None) -> list[ReaderSettings]:
+    """Describes the reader called `name` in each pipeline.
+
+    With no name it describes each pipeline's only reader. The list is then empty unless every
+    pipeline has exactly one, and all read equally many samples.
+    """
     readers = []
     for i, pipeline in enumerate(pipelines):
         meta = pipeline.reader_meta()
@@ -60,8 +80,8 @@ def find_readers(pipelines: Sequence[Pipeline], name: str | None) -> list[Reader
     return readers
 
 
-def _describe(meta: Mapping[str, Any], given: Mapping[str, Any]) -> Reader:
-    return Reader(
+def _describe(meta: Mapping[str, Any], given: Mapping[str, Any]) -> ReaderSettings:
+    return ReaderSettings(
         dataset_size=meta["epoch_size"],
         num_shards=meta["number_of_shards"],
         pad_last_batch=bool(meta["pad_last_batch"]),
@@ -74,8 +94,7 @@ def _describe(meta: Mapping[str, Any], given: Mapping[str, Any]) -> Reader:
     )
 
 
-def claim(block: int, pipeline: Pipeline, reader: Reader | None) -> dict[str, Any]:
-    """Says which data a pipeline reads, and what decides its random numbers."""
+def claim(block: int, pipeline: Pipeline, reader: ReaderSettings | None) -> Claim:
     seeds = [
         op.arguments.get("seed", pipeline.seed)
         for op in private.operators(pipeline)
@@ -83,19 +102,23 @@ def claim(block: int, pipeline: Pipeline, reader: Reader | None) -> dict[str, An
     ]
     return {
         "block": block,
-        "shard_id": reader and reader.shard_id,
-        "num_shards": reader and reader.num_shards,
-        "location": reader and reader.location,
+        "shard_id": reader.shard_id if reader else None,
+        "num_shards": reader.num_shards if reader else None,
+        "location": reader.location if reader else None,
         "seeds": [None if seed is None or seed < 0 else int(seed) for seed in seeds],
     }
 
 
-def check_claims(claims: Sequence[Mapping[str, Any]], *, whole_job: bool) -> None:
-    """Checks that replicas of a block match, and that different blocks read different data."""
-    by_block: dict[int, Mapping[str, Any]] = {}
+def check_claims(claims: Sequence[Claim], *, whole_job: bool) -> None:
+    """Checks that replicas of a block match, and that different blocks read different data.
+
+    `whole_job` says that the claims are those of all processes, so a shard that none of them
+    names is read by nobody.
+    """
+    by_block: dict[int, Claim] = {}
     for one in claims:
         first = by_block.setdefault(one["block"], one)
-        same = all(one[key] == first[key] for key in ("shard_id", "seeds"))
+        same = (one["shard_id"], one["seeds"]) == (first["shard_id"], first["seeds"])
         if first is not one and (not same or None in one["seeds"]):
             raise ValueError(
                 f"several processes hold the rows of block {one['block']}, so their pipelines "
@@ -103,7 +126,7 @@ def check_claims(claims: Sequence[Mapping[str, Any]], *, whole_job: bool) -> Non
                 f"{one['shard_id']}, seeds {first['seeds']} and {one['seeds']}; give them the "
                 "same shard_id and seed, or use data_iterator"
             )
-    read: dict[tuple[int, str], int] = {}
+    read: dict[tuple[int, str | None], int] = {}
     for block, one in by_block.items():
         if one["shard_id"] is not None:
             other = read.setdefault((one["shard_id"], one["location"]), block)

@@ -112,7 +112,7 @@ def test_unknown_length():
 
 
 def test_a_long_reset_says_what_it_is_doing(monkeypatch):
-    monkeypatch.setattr(iterator_module, "_SLOW_RESET_SECONDS", -1)
+    monkeypatch.setattr(iterator_module, "SLOW_RESET_SECONDS", -1)
     iterator = djs.ShardedIterator(array_pipelines([np.zeros((4, 2))], 1), ["x"])
     next(iterator)
     with pytest.warns(UserWarning, match="pass size") as caught:
