@@ -22,7 +22,7 @@ from tests.helpers import (
 
 
 def augmented(read, *, batch_size=16, seed=None, extra=None, flags=(), **options):
-    flags = {"random_shuffle": True, "pad_last_batch": True, **dict(flags)}
+    flags = {"random_shuffle": True, "initial_fill": 16, "pad_last_batch": True, **dict(flags)}
     options = {"mask": "valid" if flags["pad_last_batch"] else None, **options}
 
     @djs.data_iterator(reader_name="r", **options)

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Please set `reader_name`")
 
 POLICIES = [LastBatchPolicy.FILL, LastBatchPolicy.DROP]
 BOTH = [False, True]
+SHUFFLED = {"random_shuffle": True, "initial_fill": 16}  # the default of 1024 is slow to fill
 
 
 def record(iterator, restart):
@@ -41,7 +42,7 @@ def test_same_epochs(n, shards, rows, policy, by_name, reader):
         extent = {"reader_name": "reader"} if by_name else {"size": n, "last_batch_padded": padded}
         results = []
         for kind in (djs.ShardedIterator, DALIGenericIterator):
-            options = {"pad_last_batch": padded, "stick_to_shard": sticky, "random_shuffle": True}
+            options = {"pad_last_batch": padded, "stick_to_shard": sticky, **SHUFFLED}
             pipelines = reader_pipelines(reader("file", n), shards, rows, **options)
             made = kind(
                 pipelines, ["id"], auto_reset=auto_reset, last_batch_policy=policy, **extent
@@ -74,7 +75,7 @@ def test_nvidias_checkpoints_resume_here(policy, padded, prepare, reader):
 
     def pipelines(checkpoints=(None,) * 3):
         def define(shard):
-            flags = {"random_shuffle": True, "pad_last_batch": padded}
+            flags = {"pad_last_batch": padded, **SHUFFLED}
             read = reader("file", 41)(shard_id=shard, num_shards=3, name="reader", **flags)
             return read, fn.random.uniform()
 
