@@ -192,6 +192,23 @@ def progress(pipeline: Pipeline) -> tuple[int, int]:
     return pipeline._epoch_idx, pipeline._consumer_iter
 
 
+def checkpoint_with_note(pipeline: Pipeline, note: str) -> bytes:
+    """Takes a checkpoint that also holds a text, where NVIDIA's iterators keep their counters."""
+    return pipeline._get_checkpoint(iterator_data=note)
+
+
+def restored_note(pipeline: Pipeline) -> str:
+    """Gives the text in the checkpoint that a built pipeline was restored from, if any."""
+    return (pipeline._iterator_data or b"").decode()
+
+
+def disown_built_pipelines() -> list[Pipeline]:
+    """Takes every built pipeline off the list that DALI shuts down at exit, and returns them."""
+    built = {ref: one for ref in list(Pipeline._pipes) if (one := ref()) and one._pipe}
+    Pipeline._pipes.difference_update(built)
+    return list(built.values())
+
+
 def start_workers(pipeline: Pipeline) -> None:
     """Starts the processes of `parallel` sources, which must come before any pipeline's build."""
     if not pipeline._built:

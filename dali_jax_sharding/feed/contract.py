@@ -27,6 +27,8 @@ class Position(Generic[M]):
     """NVIDIA's `size` for this epoch."""
     mark: M
     """What the feed needs to continue from here."""
+    ended_size: int | None = None
+    """The previous epoch's `size`, while the iterator still raises `StopIteration` for it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +36,17 @@ class LocalBatch(Generic[M]):
     """This process's part of one batch."""
 
     outputs: Mapping[str, Sequence[Rows]]
-    """For each output, its local blocks. Nothing may write to them afterwards."""
+    """For each output, its local blocks. Nothing may write to them afterwards.
+
+    With no outputs this is not a batch: it says that the epoch has ended without one.
+    """
     valid: np.ndarray | None
     """`(local blocks, rows)` flags, false on padding; None when all are true."""
     after: Position[M]
     skipped: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The samples that were masked because they are bad, each with the reason."""
+    pause: bool = False
+    """The next batch must not be read ahead, but only once the user asks for it."""
 
 
 class Feed(abc.ABC, Generic[M]):
