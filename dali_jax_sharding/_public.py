@@ -10,6 +10,7 @@ from dali_jax_sharding.entry_points.data_iterator import data_iterator as data_i
 from dali_jax_sharding.entry_points.data_iterator import decoder_device as decoder_device
 from dali_jax_sharding.entry_points.load import load as load
 from dali_jax_sharding.errors import DataError as DataError
+from dali_jax_sharding.iteration.generic import DALIGenericIterator as DALIGenericIterator
 from dali_jax_sharding.iteration.iterator import ShardedIterator as ShardedIterator
 from dali_jax_sharding.placement.collate import pad_to as pad_to
 from dali_jax_sharding.placement.collate import resize_to as resize_to

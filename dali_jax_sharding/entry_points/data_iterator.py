@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from dali_jax_sharding._util.compat import Device
+from dali_jax_sharding.iteration.generic import DALIGenericIterator
 from dali_jax_sharding.iteration.iterator import ShardedIterator
 from dali_jax_sharding.iteration.stream import agreed_stream
 from dali_jax_sharding.placement.assembly import Finish
@@ -35,6 +36,7 @@ def data_iterator(
     mask: str | None = None,
     collate: Mapping[str, Collate] | None = None,
     prefetch: int = 2,
+    strict: bool = True,
 ) -> Callable[..., Any]:
     """Makes a pipeline function return a `ShardedIterator`, with one pipeline for each block.
 
@@ -76,7 +78,7 @@ def data_iterator(
     from dali_jax_sharding.readers.pipeline_factory import PipelineFactory
 
     epochs = EpochOptions.from_arguments(
-        size, reader_name, last_batch_padded, last_batch_policy, mask
+        size, reader_name, last_batch_padded, last_batch_policy, mask, strict
     )
     requested = whole_job_layout(sharding, devices)
 
@@ -103,7 +105,7 @@ def data_iterator(
                 Finish(mask, collate or {}),
                 prefetch,
             )
-            return ShardedIterator(
+            return (ShardedIterator if strict else DALIGenericIterator)(
                 stream,
                 stream.feed.names,
                 auto_reset=auto_reset,

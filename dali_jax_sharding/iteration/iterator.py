@@ -1,25 +1,17 @@
-"""`ShardedIterator`: epochs, peeking, saving and closing."""
+"""`ShardedIterator`: the arguments and members that users see. `Consumer` does the work."""
 
 import concurrent.futures
 import enum
-import threading
-import time
-import warnings
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
 import jax
-import numpy as np
-from jax.profiler import TraceAnnotation
 
-from dali_jax_sharding._util import processes
 from dali_jax_sharding._util.compat import Device
-from dali_jax_sharding.errors import DataError, MisfitError
 from dali_jax_sharding.feed.contract import State
 from dali_jax_sharding.feed.state import unseal
-from dali_jax_sharding.iteration.meter import Meter
-from dali_jax_sharding.iteration.stream import Delivery, Stream, agreed_stream, check_first_batch
+from dali_jax_sharding.iteration.consumer import Consumer
+from dali_jax_sharding.iteration.stream import Stream, agreed_stream, check_first_batch
 from dali_jax_sharding.placement import report
 from dali_jax_sharding.placement.assembly import Batch, Finish
 from dali_jax_sharding.placement.collate import Collate
@@ -27,8 +19,6 @@ from dali_jax_sharding.placement.layout import Shardings, requested_layout
 
 if TYPE_CHECKING:
     from dali_jax_sharding.dali.pipelines import Pipeline
-
-SLOW_RESET_SECONDS = 10.0
 
 
 class ShardedIterator:
@@ -53,6 +43,10 @@ class ShardedIterator:
         mask: the name of an added boolean output that is false on padding rows.
         collate: `pad_to(...)` or `resize_to(...)` for each ragged output.
         prefetch: how many batches a background thread assembles ahead; 0 means no thread.
+        strict: whether a source that ends before `size`, or gives an empty epoch, is an error.
+            With False, epochs end as in NVIDIA's iterator, and a checkpoint from after an epoch's
+            last batch restores its `StopIteration`. A sharding that spans processes is always
+            strict.
 
     Example:
         >>> import jax
@@ -88,6 +82,7 @@ class ShardedIterator:
         mask: str | None = None,
         collate: Mapping[str, Collate] | None = None,
         prefetch: int = 2,
+        strict: bool = True,
     ) -> None:
         if auto_reset not in (True, False, None, "yes", "no"):
             raise ValueError(f"auto_reset must be True, False, 'yes' or 'no', got {auto_reset!r}")
@@ -99,7 +94,7 @@ class ShardedIterator:
             from dali_jax_sharding.readers.pipeline_feed import feed_of_built, layout_of_built
 
             epochs = EpochOptions.from_arguments(
-                size, reader_name, last_batch_padded, last_batch_policy, mask
+                size, reader_name, last_batch_padded, last_batch_policy, mask, strict
             )
             layout = requested_layout(sharding, devices) or layout_of_built(
                 pipelines, pmap_compatible
@@ -110,88 +105,47 @@ class ShardedIterator:
                 Finish(mask, collate or {}),
                 prefetch,
             )
-        self._auto_reset = auto_reset in (True, "yes")
-        self._lock = threading.RLock()
-        self._peeking: concurrent.futures.Future[Batch] | None = None
-        self._meter = Meter()
-        self._warned: set[str] = set()
-        self._adopt(stream)
+        # Subclasses may override any public member, so the constructor calls none. The private
+        # names are mangled, because subclasses of NVIDIA's iterator have names of their own.
+        self.__consumer = consumer = Consumer(stream)
+        self.__auto_reset, self.__strict = auto_reset in (True, "yes"), strict
+        # Pipelines may be restored with a `StopIteration` due. NVIDIA's iterator meets it when it
+        # prepares the first batch. Otherwise it leaves it for `next()`, even through `iter()`.
+        self.__stop_unseen = consumer.place.stop_due and not prepare_first_batch
         try:
-            if prepare_first_batch:
-                check_first_batch(self._stream)
+            if prepare_first_batch and self.__auto_reset:
+                consumer.clear_stop()
+            if prepare_first_batch and not consumer.place.stop_due:
+                check_first_batch(stream)
         except BaseException:
-            self.close()
+            consumer.close()
             raise
 
-    def _adopt(self, stream: Stream) -> None:
-        self._stream = stream
-        self._finalizer = weakref.finalize(self, stream.queue.close)
-        self._position = stream.feed.start
-        self._ended_size: int | None = None  # the last epoch's size, while StopIteration is due
-        self._last_rows: tuple[np.ndarray | None, int] | None = None
+    @property
+    def _stream(self) -> Stream:
+        """The current stream. It raises if the iterator is closed, or was inherited in a fork."""
+        return self.__consumer.open_place().stream
 
     def _replace_stream(self, stream: Stream) -> None:
-        self._stream.queue.close(timeout=None)  # the two threads must not share a dataset
-        self._finalizer.detach()
-        self._adopt(stream)
+        """Continues at the start of another stream."""
+        self.__stop_unseen = False
+        self.__consumer.replace_stream(stream)
 
-    def _settled(self) -> threading.RLock:
-        """Returns the lock, once an earlier `peek_async` has seen the batch it asked for."""
-        if self._peeking is not None:
-            concurrent.futures.wait([self._peeking])
-            self._peeking = None
-        self._require_open()
-        return self._lock
-
-    def _require_open(self) -> None:
-        if not self._finalizer.alive:
-            raise ValueError("the iterator is closed; create a new one")
-
-    def _head(self) -> Delivery:
-        item = self._stream.queue.head()
-        if item is None:
-            raise ValueError("the iterator was closed while it waited for a batch")
-        if isinstance(item, BaseException):
-            # A new exception each time: a stored one would keep its callers' frames alive.
-            ours = isinstance(item, DataError)
-            what = str(item) if ours else f"{type(item).__name__}: {item}"
-            message = f"epoch {self.epoch}, step {self.step}: {what}"
-            processes.watchdog.failure = message
-            kind = MisfitError if isinstance(item, MisfitError) else DataError
-            raise kind(message) from (item.__cause__ or item if ours else item)
-        return item
-
-    def _advance(self, delivery: Delivery) -> None:
-        self._stream.queue.pop()
-        if delivery.after.epoch != self._position.epoch:
-            self._ended_size = self._position.size
-        self._position = delivery.after
+    def __start_next_epoch(self) -> None:
+        if self.__strict:
+            self.__consumer.clear_stop()
+        else:
+            self.reset()  # as in NVIDIA's iterator, whose subclasses override it to see epochs end
 
     def __iter__(self) -> Self:
         """Starts the next epoch if the last has ended, and otherwise continues."""
-        with self._settled():
-            self._ended_size = None
+        if self.__consumer.open_place().stop_due and not self.__stop_unseen:
+            self.__start_next_epoch()
         return self
 
     def __next__(self) -> Batch:
-        asked_at = time.perf_counter()
-        with self._settled():
-            if self._ended_size is not None:
-                if self._auto_reset:
-                    self._ended_size = None
-                raise StopIteration
-            with TraceAnnotation("djs.wait"):
-                delivery = self._head()
-            for sample, reason in delivery.skipped.items():
-                if sample not in self._warned:
-                    self._warned.add(sample)
-                    warnings.warn(f"skipped {sample}: {reason}", stacklevel=2)
-            valid, rows = self._last_rows = delivery.valid, delivery.rows
-            local = len(self._stream.feed.blocks.local)
-            self._meter.record(asked_at, local * rows if valid is None else int(valid.sum()))
-            processes.watchdog.failure = None
-            self._advance(delivery)
-            return delivery.batch
+        self.__stop_unseen = False
+        return self.__consumer.take(self.__start_next_epoch if self.__auto_reset else None)
 
     def next(self) -> Batch:
         """Returns the next batch, as `next(iterator)` does."""
@@ -199,9 +153,10 @@ class ShardedIterator:
 
     def __len__(self) -> int:
         """Counts the steps of the next batch's epoch, including those already taken."""
-        if self._position.steps is None:
+        steps = self.__consumer.place.position.steps
+        if steps is None:
             raise TypeError("the epoch's length is unknown; pass reader_name or size")
-        return self._position.steps
+        return steps
 
     def __bool__(self) -> bool:
         return True  # otherwise `if batches:` would call `len`
@@ -211,60 +166,26 @@ class ShardedIterator:
 
         A reader cannot seek, so mid-epoch its remaining batches are read and thrown away.
         """
-        with self._settled():
-            stream = self._stream
-            if self.step and (feed := stream.feed.at_epoch(self.epoch + 1)):
-                self._replace_stream(Stream(feed, stream.layout, stream.finish, stream.prefetch))
-            warn_at = time.monotonic() + SLOW_RESET_SECONDS
-            while self.step and not stream.feed.endless:
-                self._advance(self._head())
-                if self._position.steps is None and time.monotonic() > warn_at:
-                    warn_at = float("inf")
-                    warnings.warn(
-                        "reset() is still reading to the end of the epoch; if the source never "
-                        "ends, pass size",
-                        stacklevel=2,
-                    )
-            self._ended_size = None
+        self.__stop_unseen = False
+        self.__consumer.reset()
 
     def peek(self) -> Batch:
         """Returns the next batch without consuming it; `StopIteration` at the end of an epoch."""
-        with self._settled():
-            return self._peek()
-
-    def _peek(self) -> Batch:
-        if self._ended_size is not None:
-            raise StopIteration
-        return dict(self._head().batch)
+        return self.__consumer.peek()
 
     def peek_async(self) -> concurrent.futures.Future[Batch]:
         """Returns a future of `peek()`."""
-        future: concurrent.futures.Future[Batch] = concurrent.futures.Future()
-
-        def run() -> None:
-            try:
-                with self._lock:
-                    batch = self._peek()
-            except Exception as error:
-                future.set_exception(error)
-            else:
-                future.set_result(batch)
-
-        with self._settled():
-            future.set_running_or_notify_cancel()
-            self._peeking = future
-        threading.Thread(target=run, name="djs-peek", daemon=True).start()
-        return future
+        return self.__consumer.peek_async()
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        return self._position.epoch
+        return self.__consumer.place.position.epoch
 
     @property
     def step(self) -> int:
         """The batches delivered in that epoch."""
-        return self._position.step
+        return self.__consumer.place.position.step
 
     @property
     def size(self) -> int:
@@ -272,44 +193,47 @@ class ShardedIterator:
 
         For `load` it is the dataset's length.
         """
-        return self._position.size if self._ended_size is None else self._ended_size
+        position = self.__consumer.place.position
+        return position.size if position.ended_size is None else position.ended_size
 
     @property
     def batch_size(self) -> int:
         """The rows of one pipeline."""
-        return self._stream.feed.blocks.rows
+        return self.__consumer.place.stream.feed.blocks.rows
 
     @property
     def global_batch_size(self) -> int:
         """The rows of a batch, over all processes."""
-        return self._stream.feed.blocks.batch_size
+        return self.__consumer.place.stream.feed.blocks.batch_size
 
     @property
     def num_shards(self) -> int:
         """The number of blocks, over all processes."""
-        return self._stream.feed.blocks.count
+        return self.__consumer.place.stream.feed.blocks.count
 
     @property
     def output_map(self) -> list[str]:
         """The names of the pipelines' outputs."""
-        return list(self._stream.feed.names)
+        return list(self.__consumer.place.stream.feed.names)
 
     @property
     def is_nonpadding(self) -> jax.Array:
         """The mask of the batch last delivered."""
-        if self._last_rows is None:
+        place = self.__consumer.place
+        if place.last_rows is None:
             raise ValueError("is_nonpadding describes the last batch; call next() first")
-        with self._stream.assembler.context():
-            return self._stream.assembler.mask(*self._last_rows)
+        with place.stream.assembler.context():
+            return place.stream.assembler.mask(*place.last_rows)
 
     @property
     def element_spec(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The shapes, types and shardings of the next batch, for `jit(...).lower`."""
-        with self._settled():
-            return {
-                name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
-                for name, array in self._head().batch.items()
-            }
+        if not (batch := self.__consumer.upcoming()):
+            raise ValueError("the epoch is empty, so there is no batch to describe; ask earlier")
+        return {
+            name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+            for name, array in batch.items()
+        }
 
     def get_state(self) -> State:
         """Describes the next batch to be delivered, as a small dict that JSON can hold.
@@ -317,7 +241,8 @@ class ShardedIterator:
         Raises:
             ValueError: if the source cannot resume.
         """
-        return self._stream.feed.save(self._position)
+        place = self.__consumer.place
+        return place.stream.feed.save(place.position)
 
     def set_state(self, state: State | Sequence[State]) -> None:
         """Continues from a state, or from the list of all processes' states.
@@ -327,17 +252,17 @@ class ShardedIterator:
         Raises:
             ValueError: if the state does not fit. The iterator is then unchanged.
         """
-        with self._settled():
-            old = self._stream
-            self._replace_stream(
-                agreed_stream(
-                    lambda: old.feed.restored(unseal(state)), old.layout, old.finish, old.prefetch
-                )
+        old = self.__consumer.open_place().stream
+        self._replace_stream(
+            agreed_stream(
+                lambda: old.feed.restored(unseal(state)), old.layout, old.finish, old.prefetch
             )
+        )
 
     def checkpoints(self) -> list[bytes]:
         """Returns a checkpoint for each pipeline, for `Pipeline(checkpoint=...)`."""
-        return self._stream.feed.checkpoints(self._position)
+        place = self.__consumer.place
+        return place.stream.feed.checkpoints(place.position)
 
     def stats(self) -> dict[str, float]:
         """Measures the time from the first `next()` to the latest.
@@ -346,32 +271,35 @@ class ShardedIterator:
             `batches`, `samples` (this process's valid rows), `seconds`, `samples_per_second`,
             and the time spent inside `next()` as `wait_seconds` and `wait_fraction`.
         """
-        return self._meter.figures()
+        return self.__consumer.place.meter.figures()
 
     def describe(self) -> str:
         """Returns a table of this process's blocks, rows and devices, and of what is copied.
 
         The copies are measured, by comparing buffer addresses in the first batch.
         """
-        with self._settled():
-            if not self._stream.assembler.hand_offs:
-                self._head()
-            return f"{self!r}\n{report.table(self._stream.assembler.hand_offs)}"
+        assembler = self.__consumer.open_place().stream.assembler
+        if not assembler.hand_offs:
+            self.__consumer.upcoming()
+        return f"{self!r}\n{report.table(assembler.hand_offs)}"
 
     def __repr__(self) -> str:
-        if not hasattr(self, "_position"):
+        try:
+            consumer = self.__consumer
+        except AttributeError:
             return "<ShardedIterator, not opened>"
+        stream, position = consumer.place.stream, consumer.place.position
         parts = [
-            f"epoch {self.epoch} step {self.step}",
-            f"{self.num_shards} block(s) of {self.batch_size} rows",
+            f"epoch {position.epoch} step {position.step}",
+            f"{stream.feed.blocks.count} block(s) of {stream.feed.blocks.rows} rows",
         ]
-        if hand_offs := self._stream.assembler.hand_offs:
+        if hand_offs := stream.assembler.hand_offs:
             parts.append(report.summary(hand_offs))
-        return f"<ShardedIterator {', '.join(parts)}{'' if self._finalizer.alive else ', closed'}>"
+        return f"<ShardedIterator {', '.join(parts)}{', closed' if consumer.closed else ''}>"
 
     def close(self) -> None:
         """Stops the thread and frees the pipelines. Batches and `get_state()` stay usable."""
-        self._finalizer()
+        self.__consumer.close()
 
     def __enter__(self) -> Self:
         return self

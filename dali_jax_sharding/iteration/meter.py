@@ -1,11 +1,10 @@
 """The figures behind `stats()`."""
 
-import dataclasses
 import time
+from typing import NamedTuple
 
 
-@dataclasses.dataclass
-class Meter:
+class Meter(NamedTuple):
     """Counts deliveries, from the first call of `next()` to the end of the latest."""
 
     batches: int = 0
@@ -14,13 +13,12 @@ class Meter:
     first: float = 0.0
     last: float = 0.0
 
-    def record(self, asked_at: float, samples: int) -> None:
-        self.last = time.perf_counter()
-        if not self.batches:
-            self.first = asked_at
-        self.batches += 1
-        self.samples += samples
-        self.waited += self.last - asked_at
+    def plus(self, asked_at: float, samples: int) -> "Meter":
+        """Adds a batch that was asked for at a time of `perf_counter`, and is delivered now."""
+        now = time.perf_counter()
+        first = self.first if self.batches else asked_at
+        waited = self.waited + (now - asked_at)
+        return Meter(self.batches + 1, self.samples + samples, waited, first, now)
 
     def figures(self) -> dict[str, float]:
         seconds = self.last - self.first

@@ -1,151 +1,233 @@
-"""Makes items ahead of their use, on one background thread or on demand."""
+"""Makes items ahead of their use, on one background thread or on demand.
+
+Ctrl-C can raise `KeyboardInterrupt` on the consumer's thread after any call. That would break
+`threading.Condition`, `Event` and `queue.Queue`, whose locking is written in Python. So the two
+threads share plain attributes, wake each other through a `SimpleQueue`, which is written in C,
+and the consumer's every operation can safely be repeated.
+"""
 
 import atexit
-import collections
 import contextlib
-import signal
+import dataclasses
+import os
+import queue
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
+
+from dali_jax_sharding.iteration import interrupts
 
 T = TypeVar("T")
 
-_SIGNAL_POLL_SECONDS = 0.05  # a signal that another thread receives does not end a wait
-_CLOSE_SECONDS = 2.0
+CLOSE_SECONDS = 2.0
+"""How long closing, and the interpreter's exit, wait for a thread that is stuck in a source."""
+
+_POLL_SECONDS = 0.05  # a signal that another thread receives does not end a wait
 
 _live: "weakref.WeakSet[Prefetcher[Any]]" = weakref.WeakSet()
 
 
-class Prefetcher(Generic[T]):
-    """A queue of up to `depth` items from `produce`, which ends at the first exception.
+class Producer(Protocol[T]):
+    """What a `Prefetcher` runs."""
 
-    Looking (`head`) and taking (`pop`) are separate, so an interrupted wait loses nothing.
-    `release` is called once, after the last `produce` and never during one. `context` is entered
-    around producing.
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        """Is entered on the thread that produces."""
+
+    def produce(self) -> T:
+        """Makes the next item. After an exception it is not called again."""
+
+    def pauses_after(self, item: T) -> bool:
+        """Says whether the following item must not be made until somebody waits for it."""
+
+    def interrupt(self) -> None:
+        """Asks a `produce` that is under way on another thread to give up."""
+
+    def release(self) -> None:
+        """Is called once, after the last `produce` and never during one."""
+
+
+@dataclasses.dataclass(eq=False)
+class Slot(Generic[T]):
+    """The place of one item in the sequence. It is filled once, and reading does not empty it."""
+
+    index: int
+    item: T | BaseException | None = None
+
+
+class Prefetcher(Generic[T]):
+    """Fills slots in order, up to `depth` ahead of the consumer, until the first exception.
+
+    The consumer holds the slot that it will take next. With a depth of 0 there is no thread, and
+    `poll` does the work.
     """
 
-    def __init__(
-        self,
-        produce: Callable[[], T],
-        release: Callable[[], None],
-        context: Callable[[], contextlib.AbstractContextManager[None]],
-        depth: int,
-    ) -> None:
-        self._produce, self._release, self._context = produce, release, context
-        self._depth = depth
-        self._ready: collections.deque[T | BaseException] = collections.deque()
-        self._changed = threading.Condition()
+    def __init__(self, producer: Producer[T], depth: int) -> None:
+        self._producer, self._depth = producer, depth
+        self._pid = os.getpid()
+        self._slots: dict[int, Slot[T]] = {}
+        self._front = 0  # the first slot that the consumer has not taken
+        self._wanted = 0  # the latest slot that somebody has waited for
+        self._filled, self._room = _Bell(), _Bell()
         self._thread: threading.Thread | None = None
-        self._closed = False
+        self._started = threading.Lock()  # taken for good by whoever starts the thread
+        self._busy = threading.Lock()  # held while producing, and for good once released
+        self._released = False
+        self.closed = False
         _live.add(self)
         # Exit hooks run last first, and this one must run before DALI's destroys the pipelines.
         atexit.unregister(_close_all)
         atexit.register(_close_all)
 
-    def head(self) -> T | BaseException | None:
-        """Waits for the next item, or the exception in its place. None means closed."""
-        if self._depth == 0 and not self._ready and not self._closed:
-            with _interrupt_deferred(), self._context():
-                self._ready.append(self._attempt())
-                if isinstance(self._ready[0], KeyboardInterrupt):
-                    raise self._ready[0]
-        with self._changed:
-            if self._depth and self._thread is None and not self._closed:
-                self._thread = threading.Thread(target=self._run, name="djs-prefetch", daemon=True)
-                self._thread.start()
-            while not self._ready and not self._closed:
-                self._changed.wait(_SIGNAL_POLL_SECONDS)
-            return None if self._closed else self._ready[0]
+    @property
+    def inherited(self) -> bool:
+        """Says whether this is a copy in a forked child, where nothing will ever be produced."""
+        return os.getpid() != self._pid
 
-    def pop(self) -> None:
-        """Removes the item that `head` returned."""
-        with self._changed:
-            if self._ready:
-                self._ready.popleft()
-            self._changed.notify()
+    def slot(self, index: int) -> Slot[T]:
+        """Returns a slot that the consumer has not yet moved past."""
+        return self._slots.setdefault(index, Slot(index))
 
-    def close(self, timeout: float | None = _CLOSE_SECONDS) -> None:
-        """Stops producing. A thread stuck in a source past `timeout` cleans up when it returns."""
-        with self._changed:
-            was_closed, self._closed = self._closed, True
-            self._ready.clear()
-            self._changed.notify_all()
+    def move_to(self, slot: Slot[T]) -> None:
+        """Notes that the slots before this one are taken, which makes room for more."""
+        if slot.index > self._front:
+            self._front = slot.index
+        self._slots.pop(slot.index - 1, None)
+        self._room.ring()
+
+    def poll(self, slot: Slot[T]) -> None:
+        """Waits a moment for the consumer's slot to be filled. Call it until that has happened."""
+        if self._depth == 0:
+            self._fill_here(slot)
+            return
         if self._thread is None:
-            if not was_closed:
-                self._release()
-        elif self._thread is not threading.current_thread():  # garbage collection runs anywhere
-            self._thread.join(timeout)
+            self._start()
+        self._wanted = max(self._wanted, slot.index)
+        self.move_to(slot)
+        if slot.item is None:
+            self._filled.wait(_POLL_SECONDS)
 
-    def outwait_dali(self) -> None:
-        """Waits for a closed thread before the interpreter ends, which DALI would not survive.
+    def close(self) -> None:
+        """Stops producing, without waiting. A thread stuck in a source cleans up if it returns."""
+        if self.closed or self.inherited:
+            return
+        with interrupts.deferred():
+            self.closed = True
+            self._slots.clear()
+            self._room.ring()
+            self._filled.ring()
+            self._producer.interrupt()
+            self._release_if_idle()
 
-        Only a thread that stays in the user's own code, as in a stuck source, is left behind.
-        """
-        deadline = time.monotonic() + _CLOSE_SECONDS
-        while self._thread and self._thread.is_alive() and time.monotonic() < deadline:
-            self._thread.join(_SIGNAL_POLL_SECONDS)
-            frame = sys._current_frames().get(self._thread.ident or 0)
-            if frame and frame.f_globals.get("__name__", "").startswith("nvidia.dali"):
-                deadline = time.monotonic() + _CLOSE_SECONDS
+    def join(self, seconds: float) -> bool:
+        """Waits for a closed prefetcher to release its producer, and says whether it has."""
+        # Garbage collection may close it from its own thread.
+        if self.inherited or self._thread is threading.current_thread():
+            return False
+        # An interrupted `Thread.join` can mark a running thread as ended, so it does not wait here.
+        deadline = time.monotonic() + seconds
+        while not self._released and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if self._released and self._thread:
+            self._thread.join()
+        return self._released
 
-    def _attempt(self) -> T | BaseException:
-        try:
-            return self._produce()
-        except BaseException as error:
-            return error
+    def is_inside_dali(self) -> bool:
+        """Says whether the thread is running or waiting for DALI, as opposed to the user's code."""
+        frame = sys._current_frames().get((self._thread and self._thread.ident) or 0)
+        return bool(frame and frame.f_globals.get("__name__", "").startswith("nvidia.dali"))
+
+    def _start(self) -> None:
+        with interrupts.deferred():
+            if self._started.acquire(blocking=False):
+                thread = threading.Thread(target=self._run, name="djs-prefetch", daemon=True)
+                thread.start()
+                self._thread = thread
 
     def _run(self) -> None:
+        if not self._busy.acquire(blocking=False):
+            return  # it was closed before the thread began
         try:
-            with self._context():
-                while self._wait_for_room() and self._offer(self._attempt()):
-                    pass
+            with self._producer.context():
+                index, paused = 0, False
+                while self._wait_for_room(index, paused):
+                    item = self._fill(self.slot(index))
+                    if isinstance(item, BaseException):
+                        break
+                    index, paused = index + 1, self._producer.pauses_after(item)
+                    del item  # the consumer may be the last to need the batch's memory
         finally:
-            self._release()
+            self._busy.release()
+            self._release_if_idle()
 
-    def _wait_for_room(self) -> bool:
-        with self._changed:
-            while len(self._ready) >= self._depth and not self._closed:
-                self._changed.wait()
-            return not self._closed
+    def _wait_for_room(self, index: int, paused: bool) -> bool:
+        while not self.closed:
+            if index < self._front + self._depth and not (paused and self._wanted < index):
+                return True
+            self._room.wait(None)
+        return False
 
-    def _offer(self, item: T | BaseException) -> bool:
-        with self._changed:
-            if not self._closed:
-                self._ready.append(item)
-                self._changed.notify()
-        return not isinstance(item, BaseException)
+    def _fill_here(self, slot: Slot[T]) -> None:
+        """Fills a slot on the caller's thread. Giving up halfway would lose the item."""
+        with interrupts.deferred():
+            if not self._busy.acquire(timeout=_POLL_SECONDS):
+                return  # another consumer is at it
+            try:
+                if slot.item is None and not self.closed:
+                    with self._producer.context():
+                        if isinstance(item := self._fill(slot), KeyboardInterrupt):
+                            raise item
+            finally:
+                self._busy.release()
+                if self.closed:
+                    self._release_if_idle()
+
+    def _fill(self, slot: Slot[T]) -> T | BaseException:
+        try:
+            slot.item = item = self._producer.produce()
+        except BaseException as error:
+            # A producer that was asked to give up may do so by raising. That is no failure.
+            if not self.closed:
+                slot.item = error
+            return error
+        finally:
+            self._filled.ring()
+        return item
+
+    def _release_if_idle(self) -> None:
+        if self._busy.acquire(blocking=False):
+            try:
+                self._producer.release()
+            finally:
+                self._released = True
+
+
+class _Bell:
+    """Wakes a thread that waits. If none does, the next wait returns at once."""
+
+    def __init__(self) -> None:
+        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+
+    def wait(self, seconds: float | None) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._rings.get(timeout=seconds)
 
 
 def _close_all() -> None:
-    for prefetcher in list(_live):
-        prefetcher.close(timeout=0)
-    for prefetcher in list(_live):
-        prefetcher.outwait_dali()
+    """Ends all threads before the interpreter does, which DALI would not survive.
 
-
-@contextlib.contextmanager
-def _interrupt_deferred() -> Iterator[None]:
-    """Holds back one Ctrl-C, which would lose the batch being made. A second one goes through."""
-    if (
-        threading.current_thread() is not threading.main_thread()
-        or signal.getsignal(signal.SIGINT) is not signal.default_int_handler
-    ):
-        yield
-        return
-    interrupted = False
-
-    def note(number: int, frame: Any) -> None:
-        nonlocal interrupted
-        interrupted = True
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if interrupted:
-        raise KeyboardInterrupt
+    Only a thread that stays in the user's own code, as in a stuck source, is left behind.
+    """
+    prefetchers = [one for one in list(_live) if not one.inherited]
+    for one in prefetchers:
+        one.close()
+    deadline = time.monotonic() + CLOSE_SECONDS
+    while prefetchers and time.monotonic() < deadline:
+        prefetchers = [one for one in prefetchers if not one.join(_POLL_SECONDS)]
+        if any(one.is_inside_dali() for one in prefetchers):
+            deadline = time.monotonic() + CLOSE_SECONDS

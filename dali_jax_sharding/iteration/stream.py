@@ -1,6 +1,9 @@
 """A feed, its placement and the prefetch thread, joined into a queue of finished batches."""
 
+import contextlib
 import dataclasses
+import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +13,13 @@ from jax.profiler import TraceAnnotation
 from dali_jax_sharding._util import arguments, processes
 from dali_jax_sharding.errors import MisfitError
 from dali_jax_sharding.feed.contract import Feed, Position, State
-from dali_jax_sharding.iteration.prefetch import Prefetcher
+from dali_jax_sharding.iteration import forks
+from dali_jax_sharding.iteration.prefetch import Prefetcher, Slot
 from dali_jax_sharding.placement.assembly import Assembler, Batch, Finish
 from dali_jax_sharding.placement.layout import Layout
+
+STALL_SECONDS = 10.0
+"""How long a read may take before a warning names it, and before `set_state` stops waiting."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,11 +27,43 @@ class Delivery:
     """A finished batch, with what the iterator must note when it hands the batch to the user."""
 
     batch: Batch
+    """Empty if the epoch has ended without a batch."""
     rows: int
     """The rows in each block."""
     valid: np.ndarray | None
     skipped: dict[str, str]
     after: Position[Any]
+    pause: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class _BatchMaker:
+    """The work of the prefetch thread: it reads blocks from the feed, and places them."""
+
+    feed: Feed[Any]
+    assembler: Assembler
+
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        return self.assembler.context()
+
+    def produce(self) -> Delivery:
+        with TraceAnnotation("djs.fetch"):
+            step = self.feed.read()
+        if not step.outputs:
+            return Delivery({}, 0, None, {}, step.after, step.pause)
+        with TraceAnnotation("djs.assemble"):
+            batch = self.assembler.assemble(step.outputs, step.valid)
+        rows = len(step.outputs[self.feed.names[0]][0])
+        return Delivery(batch, rows, step.valid, dict(step.skipped), step.after, step.pause)
+
+    def pauses_after(self, item: Delivery) -> bool:
+        return item.pause
+
+    def interrupt(self) -> None:
+        self.feed.interrupt()
+
+    def release(self) -> None:
+        self.feed.close()
 
 
 class Stream:
@@ -36,17 +75,50 @@ class Stream:
 
     def __init__(self, feed: Feed[Any], layout: Layout, finish: Finish, prefetch: int) -> None:
         self.feed, self.layout, self.finish, self.prefetch = feed, layout, finish, prefetch
-        self.assembler = assembler = Assembler(layout, feed.blocks, feed.names, finish)
+        self.spans_processes = len(layout.processes) > 1
+        self.assembler = Assembler(layout, feed.blocks, feed.names, finish)
+        self.queue: Prefetcher[Delivery] = Prefetcher(_BatchMaker(feed, self.assembler), prefetch)
+        self._stalled: set[str] = set()  # the reads that a warning has named
+        self._left_stuck = False
+        for devices in layout.holders(feed.blocks.count).values():
+            forks.watch(devices[0])
 
-        def produce() -> Delivery:
-            with TraceAnnotation("djs.fetch"):
-                step = feed.read()
-            with TraceAnnotation("djs.assemble"):
-                batch = assembler.assemble(step.outputs, step.valid)
-            rows = len(step.outputs[feed.names[0]][0])
-            return Delivery(batch, rows, step.valid, dict(step.skipped), step.after)
+    def wait(self, slot: Slot[Delivery]) -> Delivery | BaseException | None:
+        """Waits until a slot is filled, and returns what it holds. None means closed."""
+        while slot.item is None and not self.queue.closed:
+            self.queue.poll(slot)
+            stalled = self.feed.stalled(STALL_SECONDS) if slot.item is None else None
+            if stalled and stalled not in self._stalled:
+                self._stalled.add(stalled)
+                warnings.warn(
+                    f"still waiting for {stalled}, which has not returned in {STALL_SECONDS:g} "
+                    "seconds; if it is stuck, give its reads a timeout",
+                    stacklevel=2,
+                )
+        return slot.item
 
-        self.queue = Prefetcher(produce, feed.close, assembler.context, prefetch)
+    def retire(self, promised: Slot[Delivery] | None) -> None:
+        """Closes the stream to make way for another, and waits at most `STALL_SECONDS` for it.
+
+        Args:
+            promised: a slot that a `peek_async` waits for, which gets its chance first.
+        """
+        deadline = time.monotonic() + STALL_SECONDS
+        while promised and promised.item is None and not self.queue.closed:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.001)
+        self.queue.close()
+        if self._left_stuck or self.queue.join(deadline - time.monotonic()):
+            return
+        if not self._left_stuck:  # several threads may have waited
+            self._left_stuck = True
+            warnings.warn(
+                f"{self.feed.stalled(0) or 'a read'} has not returned in {STALL_SECONDS:g} "
+                "seconds; the iterator goes on beside that call, so two threads may use the "
+                "source at once. Give its reads a timeout",
+                stacklevel=2,
+            )
 
 
 def agreed_stream(
@@ -78,9 +150,14 @@ def check_first_batch(stream: Stream) -> None:
     """Waits for the first batch, and raises if it shows the arguments to be wrong."""
 
     def first() -> dict[str, str]:
-        item = stream.queue.head()
+        item, start = stream.wait(stream.queue.slot(0)), stream.feed.start
         if isinstance(item, MisfitError):
             raise item
+        if isinstance(item, Delivery) and not item.batch and start.epoch == start.step == 0:
+            raise MisfitError(
+                "there is no data in the pipeline: its first epoch is empty; if the source is "
+                "filled later, pass prepare_first_batch=False"
+            )
         # Any other failure is left in the queue, for `next()` to raise.
         batch = item.batch if isinstance(item, Delivery) else {}
         return {f"output {name!r}": f"{x.dtype}{list(x.shape)}" for name, x in batch.items()}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import numbers
 from collections.abc import Sequence
 from typing import Self
 
@@ -12,13 +13,14 @@ from dali_jax_sharding.readers.shards import ReaderSettings
 
 @dataclasses.dataclass(frozen=True)
 class EpochOptions:
-    """The arguments `size`, `reader_name`, `last_batch_padded`, `last_batch_policy` and `mask`."""
+    """The iterator's arguments that say where an epoch ends, and what its last batch holds."""
 
     size: int | None
     reader_name: str | None
     padded: bool
     drop: bool
     masked: bool
+    strict: bool
 
     @classmethod
     def from_arguments(
@@ -28,7 +30,10 @@ class EpochOptions:
         padded: bool,
         policy: str | enum.Enum,
         mask: str | None,
+        strict: bool,
     ) -> Self:
+        if not strict and isinstance(size, numbers.Real):
+            size = max(-1, int(size))  # NVIDIA's iterator takes `total / shards` too
         size = arguments.integer("size", size, least=-1)
         policy_name = str(getattr(policy, "name", policy)).lower()
         if policy_name == "partial":
@@ -52,7 +57,7 @@ class EpochOptions:
             )
         known = size if size > 0 else None
         drop = policy_name == "drop"
-        return cls(known, reader_name or None, bool(padded), drop, mask is not None)
+        return cls(known, reader_name or None, bool(padded), drop, mask is not None, bool(strict))
 
     def schedule(
         self, readers: Sequence[ReaderSettings], rows: int, pipelines: int

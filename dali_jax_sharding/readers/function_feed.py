@@ -9,9 +9,8 @@ from dali_jax_sharding.dali import private
 from dali_jax_sharding.feed import state
 from dali_jax_sharding.feed.contract import Feed, State
 from dali_jax_sharding.readers.epochs import EpochOptions
-from dali_jax_sharding.readers.lockstep import Checkpoints
 from dali_jax_sharding.readers.pipeline_factory import PipelineFactory
-from dali_jax_sharding.readers.pipeline_feed import BlockAssignment, PipelineFeed
+from dali_jax_sharding.readers.pipeline_feed import BlockAssignment, Mark, PipelineFeed
 from dali_jax_sharding.readers.shards import Claim
 
 _POSITION_KEYS = ("epoch", "step", "checkpoints")
@@ -52,7 +51,7 @@ class FunctionFeed(PipelineFeed):
     def identity(self) -> State:
         return {**super().identity(), "seed": self._seed, "own_shard": self._factory.own_shard}
 
-    def restored(self, states: Sequence[State]) -> Feed[Checkpoints]:
+    def restored(self, states: Sequence[State]) -> Feed[Mark]:
         saved = states[0]
         # DALI accepts most checkpoints that do not fit, so the state is compared first. The saved
         # block count and seed are adopted, and the reader and the operators may depend on them.
@@ -61,7 +60,7 @@ class FunctionFeed(PipelineFeed):
         current = {**self.identity(), **{key: saved[key] for key in adopted if key in saved}}
         state.require_match(saved, current, _POSITION_KEYS)
         count, seed = saved["num_shards"], saved["seed"]
-        fresh: Feed[Checkpoints] = self
+        fresh: Feed[Mark] = self
         if (count, seed) != (self.blocks.count, self._seed):
             fresh = FunctionFeed(self._factory, self._epochs, count, seed)
             fresh.close()

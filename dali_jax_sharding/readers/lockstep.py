@@ -1,7 +1,8 @@
 """Runs a process's pipelines side by side, and follows them from epoch to epoch."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 
 from dali_jax_sharding.dali import private
 from dali_jax_sharding.dali.pipelines import Pipeline
@@ -22,36 +23,47 @@ class Lockstep:
     Args:
         pipelines: the built pipeline of each local block, in the order of the blocks.
         schedule: where epochs end, if that is known.
-        epoch: the first epoch's number, where a saved state knows it better than the pipelines.
     """
 
-    def __init__(
-        self, pipelines: Mapping[int, Pipeline], schedule: Schedule | None, epoch: int | None
-    ) -> None:
+    def __init__(self, pipelines: Mapping[int, Pipeline], schedule: Schedule | None) -> None:
         self._running = {block: ReaderPipeline(one) for block, one in pipelines.items()}
         self._schedule = schedule
-        self.cursor = self._first_cursor()
+        self._has_sources = any(map(private.sources, self.pipelines))
+        self._busy: tuple[int, Cursor, float] | None = None  # the block being run, and since when
+        self.cursor = Cursor()
         """The next step."""
-        if epoch is not None:
-            self.cursor = dataclasses.replace(self.cursor, epoch=epoch)
+        self.resumable = True
+        """Checkpoints that are taken now would continue at the cursor."""
 
     @property
     def pipelines(self) -> list[Pipeline]:
         return [one.pipeline for one in self._running.values()]
 
-    def _first_cursor(self) -> Cursor:
-        """Finds where the pipelines stand: at the start, or where their checkpoints put them."""
+    def locate(self, saved_epoch: int | None) -> None:
+        """Moves the cursor to where the pipelines' checkpoints, if they had any, have put them.
+
+        Args:
+            saved_epoch: the epoch, if the checkpoints come from one of our states.
+        """
+        epoch, pulls = self._progress()
+        self.cursor = self._cursor_at(epoch, pulls, saved_epoch)
+        # NVIDIA's iterator can leave a checkpoint just after a source's last batch, and only
+        # calling the source can tell. Our states never do, so `set_state` calls no source.
+        if pulls and saved_epoch is None and self._has_sources and self._restart_if_ended():
+            self.cursor = Cursor(epoch + 1)
+
+    def _progress(self) -> tuple[int, int]:
         reached = set(map(private.progress, self.pipelines))
         if len(reached) > 1:
             raise ValueError(
                 "the pipelines were restored to different steps; give each its own checkpoint "
                 "from one call of checkpoints()"
             )
-        epoch, pulls = reached.pop()
-        # A checkpoint may be from just after a source's last batch. Only calling it can tell.
-        if pulls and any(map(private.sources, self.pipelines)) and self._restart_if_ended():
-            return Cursor(epoch + 1)
-        return self._schedule.seek(epoch, pulls) if self._schedule else Cursor(epoch, pulls)
+        return reached.pop()
+
+    def _cursor_at(self, epoch: int, pulls: int, saved_epoch: int | None) -> Cursor:
+        cursor = self._schedule.seek(epoch, pulls) if self._schedule else Cursor(epoch, pulls)
+        return cursor if saved_epoch is None else dataclasses.replace(cursor, epoch=saved_epoch)
 
     def step(self) -> list[list[Rows]]:
         """Returns the outputs of each pipeline, and moves the cursor on."""
@@ -74,19 +86,46 @@ class Lockstep:
         """Returns checkpoints from which new pipelines continue at the cursor."""
         return tuple([one.checkpoint() for one in self.pipelines])
 
+    def checkpoints_before_reset(self, ended_size: int) -> Checkpoints:
+        """Returns checkpoints for the time between an epoch's last batch and `reset()`.
+
+        Where the tuple is empty, the ordinary ones serve, and restore the start of the next epoch.
+        """
+        return ()
+
+    def restored_ended_size(self) -> int | None:
+        """Gives the `ended_size` of the checkpoints that the pipelines were restored from."""
+        return None
+
+    def stalled(self, seconds: float) -> str | None:
+        """Names a pipeline that has been running for over `seconds`. Any thread may call it."""
+        if (busy := self._busy) is None:
+            return None
+        block, cursor, since = busy
+        if time.monotonic() - since <= seconds:
+            return None
+        return f"the pipeline of block {block} at epoch {cursor.epoch}, step {cursor.step}"
+
     def close(self) -> None:
         self._running.clear()
 
+    def _each(self) -> Iterator[tuple[int, ReaderPipeline]]:
+        """Goes through the blocks, and notes for `stalled` which one the caller is working on."""
+        for block, one in self._running.items():
+            self._busy = block, self.cursor, time.monotonic()
+            yield block, one
+        self._busy = None
+
     def _ended(self) -> list[int]:
         """Lists the blocks whose source has ended, and whose batches have all been taken."""
-        for one in self._running.values():
+        for _, one in self._each():
             one.start()
         return [block for block, one in self._running.items() if one.ended]
 
     def _restart_if_ended(self) -> bool:
         if len(self._ended()) < len(self._running):
             return False
-        for one in self._running.values():
+        for _, one in self._each():
             one.restart()
         return True
 
@@ -94,7 +133,7 @@ class Lockstep:
         if ended := self._ended():
             raise self._ended_early(ended)
         blocks = []
-        for block, one in self._running.items():
+        for block, one in self._each():
             try:
                 blocks.append(one.pull())
             except Exception as error:

@@ -17,6 +17,7 @@ from dali_jax_sharding.placement.layout import Layout, default_layout
 from dali_jax_sharding.readers import shards
 from dali_jax_sharding.readers.epochs import EpochOptions
 from dali_jax_sharding.readers.lockstep import Checkpoints, Lockstep
+from dali_jax_sharding.readers.plugin_lockstep import PluginLockstep
 from dali_jax_sharding.readers.schedule import Cursor
 
 
@@ -48,11 +49,17 @@ class BlockAssignment:
     """How many pipelines share the `size` samples of an epoch: this process's, or all."""
 
 
-class PipelineFeed(Feed[Checkpoints]):
-    """Batches from built pipelines, one pipeline for each local block.
+@dataclasses.dataclass(frozen=True)
+class Mark:
+    """The pipelines' DALI checkpoints at one position, in the order of the blocks."""
 
-    A position's mark is the pipelines' DALI checkpoints, in the order of the blocks.
-    """
+    checkpoints: Checkpoints = ()
+    before_reset: Checkpoints = ()
+    """At the start of an epoch, those to save while the last one's `StopIteration` is due."""
+
+
+class PipelineFeed(Feed[Mark]):
+    """Batches from built pipelines, one pipeline for each local block."""
 
     made_by = "pipelines"
 
@@ -94,22 +101,42 @@ class PipelineFeed(Feed[Checkpoints]):
         )
         self._checkpointing = all(map(private.is_checkpointing, pipelines))
         by_block = dict(zip(self.blocks.local, pipelines, strict=True))
-        self._lockstep = Lockstep(by_block, self._schedule, epoch)
-        self.start = self._position()
+        # An epoch that ended early on one process would leave the others waiting in a collective.
+        strict = epochs.strict or len(layout.processes) > 1
+        self._lockstep = (Lockstep if strict else PluginLockstep)(by_block, self._schedule)
+        self._lockstep.locate(epoch)
+        self._pauses_between_epochs = not strict and bool(self._sources or self._fed_by_hand)
+        ended_size = self._lockstep.restored_ended_size()
+        self.start = dataclasses.replace(self._position(ended_size), ended_size=ended_size)
 
-    def _position(self) -> Position[Checkpoints]:
-        cursor, schedule = self._lockstep.cursor, self._schedule
-        size = schedule.size(cursor) if schedule and self._epochs.reader_name else self._epochs.size
-        mark = self._lockstep.checkpoints() if self._checkpointing else ()
-        steps = schedule.steps(cursor) if schedule else None
-        return Position(cursor.epoch, cursor.step, steps, size or -1, mark)
+    def _size(self, cursor: Cursor) -> int:
+        if self._schedule and self._epochs.reader_name:
+            return self._schedule.size(cursor)
+        return self._epochs.size or -1
 
-    def read(self) -> LocalBatch[Checkpoints]:
+    def _position(self, ended_size: int | None) -> Position[Mark]:
+        """Describes the next step. If an epoch has just ended, `ended_size` is its size."""
+        lockstep, cursor, mark = self._lockstep, self._lockstep.cursor, Mark()
+        if self._checkpointing and lockstep.resumable:
+            earlier = () if ended_size is None else lockstep.checkpoints_before_reset(ended_size)
+            mark = Mark(lockstep.checkpoints(), earlier)
+        steps = self._schedule.steps(cursor) if self._schedule else None
+        return Position(cursor.epoch, cursor.step, steps, self._size(cursor), mark)
+
+    def read(self) -> LocalBatch[Mark]:
         cursor = self._lockstep.cursor
         blocks = self._lockstep.step()
+        ended = self._lockstep.cursor.epoch != cursor.epoch
+        after = self._position(self._size(cursor) if ended else None)
+        pause = ended and self._pauses_between_epochs
+        if not blocks:
+            return LocalBatch({}, None, after, pause=pause)
         self._check_rows(blocks)
         outputs = dict(zip(self.names, zip(*blocks, strict=True), strict=True))
-        return LocalBatch(outputs, self._valid(cursor), self._position())
+        return LocalBatch(outputs, self._valid(cursor), after, pause=pause)
+
+    def stalled(self, seconds: float) -> str | None:
+        return self._lockstep.stalled(seconds)
 
     def _check_rows(self, blocks: Sequence[Sequence[Rows]]) -> None:
         may_be_short = self._layout.plain and self._schedule is None and self.blocks.count == 1
@@ -152,37 +179,47 @@ class PipelineFeed(Feed[Checkpoints]):
         whole_job = len(self._layout.processes) == jax.process_count()
         shards.check_claims([one for each in claims for one in each], whole_job=whole_job)
 
-    def save(self, position: Position[Checkpoints]) -> State:
+    def save(self, position: Position[Mark]) -> State:
         if self._fed_by_hand or not all(source.indexed for source in self._sources):
             raise ValueError(
                 "this iterator cannot resume: an external_source that is an iterable, or takes "
                 "no argument, would start again from its beginning; make it a function of "
                 "SampleInfo, BatchInfo or the step's index, or use load()"
             )
-        self._require_checkpoints()
         checkpoints = {
             str(block): base64.b64encode(checkpoint).decode()
-            for block, checkpoint in zip(self.blocks.local, position.mark, strict=True)
+            for block, checkpoint in zip(
+                self.blocks.local, self._checkpoints_at(position), strict=True
+            )
         }
         place = {"epoch": position.epoch, "step": position.step, "checkpoints": checkpoints}
         return state.seal({**self.identity(), **place})
 
-    def restored(self, states: Sequence[State]) -> Feed[Checkpoints]:
+    def restored(self, states: Sequence[State]) -> Feed[Mark]:
         raise ValueError(
             "set_state cannot rebuild pipelines that you built; save checkpoints() and pass each "
             "to a new Pipeline(checkpoint=...), or use data_iterator"
         )
 
-    def checkpoints(self, position: Position[Checkpoints]) -> list[bytes]:
-        self._require_checkpoints()
-        return [position.mark[self.blocks.local.index(block)] for block in self._blocks_as_listed]
+    def checkpoints(self, position: Position[Mark]) -> list[bytes]:
+        checkpoints = self._checkpoints_at(position)
+        return [checkpoints[self.blocks.local.index(block)] for block in self._blocks_as_listed]
 
-    def _require_checkpoints(self) -> None:
+    def _checkpoints_at(self, position: Position[Mark]) -> Checkpoints:
         if not self._checkpointing:
             raise ValueError(
                 "this iterator cannot resume: its pipelines take no checkpoints; they need "
                 "enable_checkpointing=True, and operators and an executor that support it"
             )
+        mark = position.mark
+        if not mark.checkpoints:
+            raise ValueError(
+                "this iterator cannot resume from here: a source is longer than size, so DALI has "
+                "lost count of its batches; make size the source's length, or leave it out"
+            )
+        if position.ended_size is not None and mark.before_reset:
+            return mark.before_reset
+        return mark.checkpoints
 
     def close(self) -> None:
         self._lockstep.close()

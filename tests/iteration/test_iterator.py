@@ -8,7 +8,7 @@ import pytest
 from nvidia.dali import fn
 
 import dali_jax_sharding as djs
-from dali_jax_sharding.iteration import iterator as iterator_module
+from dali_jax_sharding.iteration import consumer
 from tests.helpers import array_pipelines, pipeline, reader_pipelines, rows_on, valid_ids
 
 
@@ -112,7 +112,7 @@ def test_unknown_length():
 
 
 def test_a_long_reset_says_what_it_is_doing(monkeypatch):
-    monkeypatch.setattr(iterator_module, "SLOW_RESET_SECONDS", -1)
+    monkeypatch.setattr(consumer, "SLOW_RESET_SECONDS", -1)
     iterator = djs.ShardedIterator(array_pipelines([np.zeros((4, 2))], 1), ["x"])
     next(iterator)
     with pytest.warns(UserWarning, match="pass size") as caught:

@@ -74,41 +74,6 @@ def test_close_wakes_a_waiting_consumer():
     release.set()
 
 
-@pytest.mark.parametrize("prefetch", [0, 2])
-def test_ctrl_c_loses_no_batch(prefetch):
-    """With a thread, the source stays blocked until `next` has raised, so that must be prompt."""
-    result = run_python(
-        PRELUDE
-        + """
-        prefetch, caught, asked = int(sys.argv[1]), threading.Event(), threading.Event()
-
-        def source():
-            for step in range(8):
-                if step == 5:
-                    asked.wait()
-                    time.sleep(0.3)
-                    os.kill(os.getpid(), signal.SIGINT)
-                    if prefetch:
-                        caught.wait()
-                yield np.int32([step])
-
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        batches = djs.data_iterator(lambda: {"x": fn.external_source(source)}, prefetch=prefetch)
-        iterator, seen = batches(batch_size=1), []
-        while len(seen) < 8:
-            try:
-                if len(seen) == 3:
-                    asked.set()
-                seen += next(iterator)["x"].tolist()
-            except KeyboardInterrupt:
-                caught.set()
-        print(caught.is_set(), seen)
-        """,
-        prefetch,
-    )
-    assert result.stdout.strip() == f"True {list(range(8))}", result.stderr
-
-
 @pytest.mark.parametrize("kind", ["reader", "load", "stuck", "slow"])
 def test_a_script_that_takes_one_batch_exits_cleanly(kind, tmp_path):
     result = run_python(

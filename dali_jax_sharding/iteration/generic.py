@@ -1,0 +1,88 @@
+"""`DALIGenericIterator`: the stand-in for NVIDIA's class of that name."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from dali_jax_sharding._util.compat import Device
+from dali_jax_sharding.iteration.iterator import ShardedIterator
+from dali_jax_sharding.iteration.stream import Stream
+from dali_jax_sharding.placement.collate import Collate
+from dali_jax_sharding.placement.layout import Shardings
+
+if TYPE_CHECKING:
+    from dali_jax_sharding.dali.pipelines import Pipeline
+
+
+class DALIGenericIterator(ShardedIterator):
+    """`ShardedIterator` with `strict=False`: it ends epochs as NVIDIA's iterator does.
+
+    Import it in place of `nvidia.dali.plugin.jax.DALIGenericIterator`. A subclass may override
+    its methods, and may keep attributes of its own under names such as `epoch` and `batch_size`.
+
+    Example:
+        >>> import numpy as np
+        >>> from nvidia.dali import fn, pipeline_def
+        >>> from dali_jax_sharding import DALIGenericIterator
+        >>> @pipeline_def(batch_size=2, num_threads=1, device_id=None)
+        ... def once():
+        ...     return fn.external_source([np.int32([0, 1]), np.int32([2, 3])])
+        >>> batches = DALIGenericIterator(once(), ["x"], auto_reset=True)
+        >>> [batch["x"].tolist() for batch in batches]
+        [[0, 1], [2, 3]]
+        >>> list(batches)  # the source is exhausted, which `ShardedIterator` calls an error
+        []
+    """
+
+    def __init__(
+        self,
+        pipelines: "Pipeline | Sequence[Pipeline] | Stream",
+        output_map: Sequence[str],
+        size: int = -1,
+        reader_name: str | None = None,
+        auto_reset: bool | str | None = False,
+        last_batch_padded: bool = False,
+        last_batch_policy: str | enum.Enum = "fill",
+        prepare_first_batch: bool = True,
+        sharding: Shardings | None = None,
+        pmap_compatible: bool | None = None,
+        *,
+        devices: Sequence[Device] | None = None,
+        mask: str | None = None,
+        collate: Mapping[str, Collate] | None = None,
+        prefetch: int = 2,
+        strict: bool = False,
+    ) -> None:
+        super().__init__(
+            pipelines,
+            output_map,
+            size,
+            reader_name,
+            auto_reset,
+            last_batch_padded,
+            last_batch_policy,
+            prepare_first_batch,
+            sharding,
+            pmap_compatible,
+            devices=devices,
+            mask=mask,
+            collate=collate,
+            prefetch=prefetch,
+            strict=strict,
+        )
+
+
+class _Assignable:
+    """A property that an attribute of the same name hides, because this has no `__set__`."""
+
+    def __init__(self, getter: property) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        return self._getter.__get__(instance, owner)
+
+
+# On NVIDIA's class these names are free or are plain attributes, so its subclasses assign to them.
+for _name, _member in vars(ShardedIterator).items():
+    if isinstance(_member, property):
+        setattr(DALIGenericIterator, _name, _Assignable(_member))
