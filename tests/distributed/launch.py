@@ -1,4 +1,4 @@
-"""Runs a function of `workers.py` in real processes, joined over loopback."""
+"""Runs a function of a workers module in real processes, joined over loopback."""
 
 import contextlib
 import dataclasses
@@ -23,11 +23,11 @@ class Outcome:
         return json.loads(self.output.rpartition("RESULT ")[2].splitlines()[0])
 
 
-def launch(name, processes, devices, *args, seconds=120):
+def launch(name, processes, devices, *args, seconds=120, module="tests.distributed.workers"):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "tests.distributed.workers", name, json.dumps(args)]
+    command = [sys.executable, "-m", module, name, json.dumps(args)]
     deadline = time.monotonic() + seconds
     with contextlib.ExitStack() as stack:
         children = []

@@ -227,7 +227,8 @@ def corrupt(root):
         print("step", total(batch), flush=True)
 
 
-if __name__ == "__main__":
+def main(functions):
+    """Joins the job that the command line describes, and runs one of the functions by name."""
     name, args, port, count, rank = sys.argv[1:]
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     # Left alone, gloo listens on whatever address the host's name has.
@@ -242,4 +243,8 @@ if __name__ == "__main__":
         cluster_detection_method="deactivate",
         initialization_timeout=100,
     )
-    print("RESULT", json.dumps(globals()[name](*json.loads(args))), flush=True)
+    print("RESULT", json.dumps(functions[name](*json.loads(args))), flush=True)
+
+
+if __name__ == "__main__":
+    main(globals())
