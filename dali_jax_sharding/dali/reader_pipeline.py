@@ -20,6 +20,8 @@ class ReaderPipeline:
         )
         self._started = False
         self._error: Exception | None = None
+        self.layouts: list[str] = []
+        """DALI's layout of each output, such as "HWC", once a step has been pulled."""
 
     def start(self) -> None:
         """Schedules the first steps. Later calls do nothing."""
@@ -42,9 +44,9 @@ class ReaderPipeline:
         """Waits for the next step, returns its outputs, and schedules another."""
         if self._error is not None and self.pipeline.empty():
             raise self._error
-        outputs = [
-            tensors.to_rows(batch, copy=self._copy) for batch in self.pipeline.share_outputs()
-        ]
+        batches = self.pipeline.share_outputs()
+        self.layouts = self.layouts or [batch.layout() for batch in batches]
+        outputs = [tensors.to_rows(batch, copy=self._copy) for batch in batches]
         self.pipeline.release_outputs()
         if self._error is None:
             self._schedule()

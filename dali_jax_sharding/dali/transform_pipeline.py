@@ -63,6 +63,7 @@ class TransformPipeline:
         self, fields: Mapping[str, HostRows], rows: int, seed: int, epoch: int, position: int
     ) -> None:
         """Starts on `rows` samples whose first is at `position`, and returns at once."""
+        self._refuse_cut_sounds(fields)
         pipeline = self._ready()
         for row in self._unusual_rows(fields) if rows > 1 else ():
             alone = {field: fields[field][row : row + 1] for field in self._graph.fed}
@@ -78,6 +79,14 @@ class TransformPipeline:
             pipeline.schedule_run()
         except Exception as error:
             raise self._failure(error) from error
+
+    def _refuse_cut_sounds(self, fields: Mapping[str, HostRows]) -> None:
+        for field in {field for decoder, field in self._decoded if decoder.decodes_audio}:
+            if missing := max(map(undecodable.missing_from_wav, fields[field])):
+                raise DataError(
+                    f"field {field!r} holds a truncated WAV file, {missing:,} bytes shorter than "
+                    "its header says; replace or remove the file"
+                )
 
     def _unusual_rows(self, fields: Mapping[str, HostRows]) -> Iterator[int]:
         """Finds the images that could crash a decoder in a block, but not alone."""

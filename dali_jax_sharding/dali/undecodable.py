@@ -1,6 +1,7 @@
-"""Says what a sample really holds, once a decoder has failed on it. DALI does not."""
+"""Says what is wrong with an encoded sample, where DALI's decoders do not."""
 
 import re
+import struct
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -30,6 +31,7 @@ _CONTENTS = {
 """What a file is, by a pattern for its first bytes. The first pattern that matches counts."""
 
 _HEAD = 256
+_UNKNOWN_WAV_SIZE = 0x7FFF0000
 _SAME_BYTES = ("Copy", "Reinterpret", "Reshape", "Squeeze")
 
 
@@ -59,3 +61,22 @@ def contents(value: np.ndarray) -> str | None:
         )
     head = value.reshape(-1)[:_HEAD].tobytes()
     return next((what for start, what in _CONTENTS.items() if re.match(start, head, re.S)), None)
+
+
+def missing_from_wav(value: np.ndarray) -> int:
+    """Counts the bytes of sound that a WAV file's header promises and the file lacks.
+
+    The decoder takes a cut file for a shorter sound. A program that wrote to a pipe could not know
+    the length, and put a number near 2**31 or 2**32 there, which is no promise.
+    """
+    if value.dtype != np.uint8 or value.ndim != 1 or not value.flags.c_contiguous:
+        return 0
+    data, start = value.data, 12
+    if data[:4] != b"RIFF" or data[8:12] != b"WAVE":
+        return 0
+    while start + 8 <= len(data):
+        kind, size = struct.unpack_from("<4sI", data, start)
+        if kind == b"data":
+            return 0 if size >= _UNKNOWN_WAV_SIZE else max(0, start + 8 + size - len(data))
+        start += 8 + size + size % 2
+    return 0

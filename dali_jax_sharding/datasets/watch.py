@@ -10,6 +10,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 STALL_SECONDS = 10.0
+"""How long a read may take before a warning names it, and before `set_state` stops waiting."""
 
 
 class ReadCancelled(BaseException):

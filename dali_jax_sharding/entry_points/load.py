@@ -122,19 +122,17 @@ class LoadIterator(ShardedIterator):
         Raises:
             ValueError: if the epoch has no such step. The iterator is then unchanged.
         """
-        with self._settled():
-            old, epoch = self._stream, self.epoch if epoch is None else epoch
-            feed = cast(IndexedFeed, old.feed)
-            self._replace_stream(
-                agreed_stream(
-                    lambda: feed.at_step(step, epoch), old.layout, old.finish, old.prefetch
-                )
-            )
+        old, epoch = self._stream, self.epoch if epoch is None else epoch
+        feed = cast(IndexedFeed, old.feed)
+        self._replace_stream(
+            agreed_stream(lambda: feed.at_step(step, epoch), old.layout, old.finish, old.prefetch)
+        )
 
     def __len__(self) -> int:
-        if self._stream.feed.endless:
+        try:
+            return super().__len__()
+        except TypeError:
             raise TypeError(
                 "with repeat=True the epoch never ends, so it has no length; take as many steps as "
                 "you want, as with itertools.islice"
-            )
-        return super().__len__()
+            ) from None

@@ -12,10 +12,10 @@ import numpy as np
 
 from dali_jax_sharding.datasets import rows
 from dali_jax_sharding.datasets.contract import Fields, Readable, ReadContext, Samples
+from dali_jax_sharding.datasets.watch import STALL_SECONDS
 
 _PART_SECONDS = 0.005  # a shorter read is not worth handing to another thread
 _MOST_BYTES_AHEAD = 512 * 2**20
-_JOIN_SECONDS = 10.0
 
 
 class PendingRead:
@@ -136,7 +136,7 @@ class _Pool:
         for _ in self._threads:
             self._jobs.put(None)
         # The prefetch thread can wait for ever, since the iterator limits its own wait for it.
-        closer, deadline = threading.current_thread(), time.monotonic() + _JOIN_SECONDS
+        closer, deadline = threading.current_thread(), time.monotonic() + STALL_SECONDS
         for thread in self._threads:
             if thread is not closer:  # garbage collection can close an iterator on any thread
                 thread.join(None if closer.daemon else max(0, deadline - time.monotonic()))

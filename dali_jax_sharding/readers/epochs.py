@@ -1,26 +1,39 @@
 """NVIDIA's arguments that say where an epoch ends, checked and made into a schedule."""
 
 import dataclasses
+import enum
+import numbers
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 from dali_jax_sharding._util import arguments
 from dali_jax_sharding.readers.schedule import Schedule
-from dali_jax_sharding.readers.shards import Reader
+from dali_jax_sharding.readers.shards import ReaderSettings
 
 
 @dataclasses.dataclass(frozen=True)
-class Epochs:
+class EpochOptions:
+    """The iterator's arguments that say where an epoch ends, and what its last batch holds."""
+
     size: int | None
     reader_name: str | None
     padded: bool
     drop: bool
     masked: bool
+    strict: bool
 
     @classmethod
     def from_arguments(
-        cls, size: int, reader_name: str | None, padded: bool, policy: Any, mask: str | None
+        cls,
+        size: int,
+        reader_name: str | None,
+        padded: bool,
+        policy: str | enum.Enum,
+        mask: str | None,
+        strict: bool,
     ) -> Self:
+        if not strict and isinstance(size, numbers.Real):
+            size = max(-1, int(size))  # NVIDIA's iterator takes `total / shards` too
         size = arguments.integer("size", size, least=-1)
         policy_name = str(getattr(policy, "name", policy)).lower()
         if policy_name == "partial":
@@ -44,10 +57,18 @@ class Epochs:
             )
         known = size if size > 0 else None
         drop = policy_name == "drop"
-        return cls(known, reader_name or None, bool(padded), drop, mask is not None)
+        return cls(known, reader_name or None, bool(padded), drop, mask is not None, bool(strict))
 
-    def schedule(self, readers: Sequence[Reader], rows: int, pipelines: int) -> Schedule | None:
-        """Returns None where epochs end when the sources do. `size` counts `pipelines`."""
+    def schedule(
+        self, readers: Sequence[ReaderSettings], rows: int, pipelines: int
+    ) -> Schedule | None:
+        """Works out where epochs end, or returns None if they end when the sources do.
+
+        Args:
+            readers: each local pipeline's reader.
+            rows: the batch size of one pipeline.
+            pipelines: how many pipelines share the `size` samples of an epoch.
+        """
         if self.reader_name:
             reader = readers[0]
             if self.masked and not reader.pad_last_batch:
