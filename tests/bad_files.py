@@ -127,8 +127,9 @@ def through_load(root):
     with pytest.raises(djs.DataError, match=r"sample 1\b"):
         djs.cache(rows, listen, root)
     batch = next(djs.load(rows, listen, on_error="skip", **one_pipeline))
-    assert np.flatnonzero(~batch["valid"]).tolist() == list(bad)
-    assert batch["size"][199:201, 0].tolist() == [100, 90]  # a cut body is only a shorter sound
+    assert np.flatnonzero(~batch["valid"]).tolist() == [*bad, 200]
+    piped = sound[:40] + b"\xff" * 4 + sound[44:]  # its writer could not know the length
+    assert next(djs.load(dataset(piped, {}), listen, **one_pipeline))["size"][0, 0] == 100
 
 
 def through_readers(root):

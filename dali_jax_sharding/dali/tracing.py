@@ -105,7 +105,8 @@ def _missing_field(
 ) -> str | None:
     """Names the field that a `KeyError` is about, or gives None if it came from a user's own dict.
 
-    It finds out by tracing again. The first trace gets a plain dict, since `jax.tree.map` would take a subclass for a leaf.
+    It finds out by tracing again. The first trace gets plain dicts, since
+    `jax.tree.map` would take a subclass for a leaf.
     """
     missing = []
 

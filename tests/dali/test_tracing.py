@@ -141,7 +141,7 @@ def test_multi_paste_is_refused_on_a_gpu_too():
         return {"y": fn.multi_paste(sample["x"].gpu(), in_ids=fn.zeros(shape=[1]))}
 
     with pytest.raises(ValueError, match="mixes the rows"):
-        tracing.trace(transform, {"x": Field(None)}, batch_size=1, num_threads=1, device_id=0)
+        tracing.trace(transform, {"x": Field(None, ("x",))}, batch_size=1, num_threads=1, device_id=0)
 
 
 def test_multi_paste_within_a_row_runs():
@@ -217,7 +217,7 @@ def own_key_error_after_an_optional_field(sample):
 @pytest.mark.parametrize(
     ("transform", "error", "message"),
     [
-        (None, TypeError, "'text' is not numeric"),
+        (dict, TypeError, "'text' is not numeric"),
         (lambda s: {**s, "x": s["x"] + 1}, TypeError, "'text' is not numeric"),
         (lambda s: {"name": "cat"}, TypeError, "'name' is 'cat', not a DALI node"),
         (lambda s: s["x"], TypeError, "must return a dict"),
