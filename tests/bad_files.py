@@ -6,6 +6,7 @@ DALI's image decoder only crashes from 32 rows on, and not every time. So every 
 
 import contextlib
 import io
+import itertools
 import json
 import pathlib
 import re
@@ -133,9 +134,16 @@ def through_load(root):
 
 
 def through_readers(root):
+    numbers = itertools.count()
+
+    def listing(good, content):
+        """New files each time: an earlier pipeline may still have its own mapped into memory."""
+        files = [str(data.write(root / str(next(numbers)), good))] * ROWS
+        files[1] = files[17] = str(data.write(root / str(next(numbers)), content))
+        return files
+
     def iterator(decode, good, content, **options):
-        files = [str(data.write(root / "good", good))] * ROWS
-        files[1] = files[17] = str(data.write(root / "bad", content))
+        files = listing(good, content)
 
         @djs.data_iterator(prefetch=0, prepare_first_batch=False)
         def make():
@@ -157,8 +165,7 @@ def through_readers(root):
     page, names = (ROOT / "docs/decoding.md").read_text(), {"fn": fn}
     exec(re.search(r"^def checked.*?\n\n\n", page, re.S | re.M)[0], names)
     for kind in ["garbage", "html", "header cut", "body cut"] * 4:
-        files = [str(data.write(root / "good", JPEG))] * ROWS
-        files[1] = files[17] = str(data.write(root / "bad", BAD_IMAGES[kind]))
+        files = listing(JPEG, BAD_IMAGES[kind])
 
         def define(files=files):
             return fn.decoders.image(names["checked"](fn.readers.file(files=files)[0]))

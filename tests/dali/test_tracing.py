@@ -141,7 +141,9 @@ def test_multi_paste_is_refused_on_a_gpu_too():
         return {"y": fn.multi_paste(sample["x"].gpu(), in_ids=fn.zeros(shape=[1]))}
 
     with pytest.raises(ValueError, match="mixes the rows"):
-        tracing.trace(transform, {"x": Field(None, ("x",))}, batch_size=1, num_threads=1, device_id=0)
+        tracing.trace(
+            transform, {"x": Field(None, ("x",))}, batch_size=1, num_threads=1, device_id=0
+        )
 
 
 def test_multi_paste_within_a_row_runs():
