@@ -7,6 +7,11 @@ NEW_PYTHON ?= $(shell for p in python3.14 python3.13 python3.12 \
 	$$p -c '' 2>/dev/null && echo $$p && break; done)
 PYTEST_ARGS ?= -n 2
 BENCH_ARGS ?=
+DEMO_ARGS ?=
+# What depends on the JAX release. The rest runs with the default release alone.
+JAX_TESTS = tests/train tests/placement tests/test_compat.py tests/test_formats.py \
+	tests/iteration/test_iterator.py tests/indexed/test_steps.py tests/distributed/test_processes.py \
+	tests/test_orbax.py tests/test_docs.py -k "not commands and not killed"
 # On a machine with an NVIDIA driver, the demo, the tests and the benchmarks use its GPUs.
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'jax[cuda12]'")
 , := ,
@@ -40,13 +45,13 @@ endef
 	$(call environment,$(PYTHON),bench,$(CUDA))
 
 demo: .venv/demo/ready
-	$(<D)/bin/python -m dali_jax_sharding demo
+	$(<D)/bin/python -m dali_jax_sharding demo $(DEMO_ARGS)
 
 test: .venv/test/ready
 	$(<D)/bin/python -m pytest $(PYTEST_ARGS)
 
 test-oldest test-newest: test-%: .venv/%/ready
-	$(<D)/bin/python -m pytest $(PYTEST_ARGS)
+	$(<D)/bin/python -m pytest $(PYTEST_ARGS) $(JAX_TESTS)
 
 test-all: test test-oldest test-newest
 

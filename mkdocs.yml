@@ -9,6 +9,8 @@ nav:
   - Shardings: shardings.md
   - Epochs and evaluation: epochs.md
   - Datasets: datasets.md
+  - Folders, files and tables: files.md
+  - Caches: caches.md
   - Decoding: decoding.md
   - Resuming: resuming.md
   - Many hosts: hosts.md

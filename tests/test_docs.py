@@ -1,5 +1,7 @@
-"""Runs every example in the README and the manual, a page at a time."""
+"""Runs every example in the README and the manual, a page at a time, and in the docstrings."""
 
+import doctest
+import operator
 import re
 import shlex
 import subprocess
@@ -20,12 +22,15 @@ def blocks(page, language):
 
 
 @pytest.fixture
-def run(tmp_path):
+def images(tmp_path):
     for part, count in (("train", 40), ("val", 9)):
         for i in range(count):
             for name in ("cat", "dog"):
                 data.write(tmp_path / part / name / f"{i}.jpg", data.encode(data.noise(i), "JPEG"))
 
+
+@pytest.fixture
+def run(images, tmp_path):
     def run(*arguments):
         options = {"capture_output": True, "text": True, "timeout": 240, "cwd": tmp_path}
         result = subprocess.run([sys.executable, *arguments], env=environment(), **options)
@@ -60,3 +65,13 @@ def test_the_api_page_lists_the_public_names():
     listed = re.findall(r"^::: dali_jax_sharding\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
     assert sorted(listed) == sorted(djs.__all__)
     assert all(getattr(djs, name).__doc__ for name in listed)
+
+
+@pytest.mark.parametrize("name", [*djs.__all__, *(f"orbax.{name}" for name in djs.orbax.__all__)])
+def test_every_public_name_has_an_example_that_runs(name, images, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user cache"))
+    text = operator.attrgetter(name)(djs).__doc__
+    example = doctest.DocTestParser().get_doctest(text, {}, name, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed

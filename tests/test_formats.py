@@ -13,7 +13,7 @@ from nvidia.dali import fn
 
 import dali_jax_sharding as djs
 from dali_jax_sharding.orbax import IteratorRestore
-from tests import data
+from tests import data, stored
 from tests.distributed.workers import from_dataset, from_reader
 from tests.helpers import ROOT, rows_on
 
@@ -73,3 +73,43 @@ def test_cache_version_1(tmp_path):
     assert sorted(directory.rglob("*")) == before  # found, not built again
     assert [sample["ragged"].tolist() for sample in dataset] == [[1], [2, 3], []]
     np.testing.assert_array_equal([sample["dense"] for sample in dataset], 2 * np.eye(3))
+
+
+@pytest.mark.filterwarnings("ignore:.*is declared", "error:.*building a new cache")
+@pytest.mark.parametrize("kind", stored.SOURCES)
+def test_version_1_of_every_kind_of_source(kind, tmp_path):
+    directory = shutil.copytree(SAMPLES / "sources-v1", tmp_path / "cache")
+    samples, before = (
+        json.loads((directory / "states.json").read_text()),
+        sorted(directory.rglob("*")),
+    )
+    dataset, transform = stored.SOURCES[kind]()
+    cache = djs.cache(dataset, transform, directory)
+    assert sorted(directory.rglob("*")) == before
+    for name, iterator in {
+        kind: djs.load(dataset, transform, batch_size=4, shuffle=kind != "samples"),
+        f"{kind}, cached": djs.load(cache, batch_size=4, shuffle=True),
+    }.items():
+        iterator.set_state(samples[name]["state"])
+        written = iterator.get_state()  # what the older release would be given
+        assert all(
+            written[key] == value
+            for key, value in samples[name]["state"].items()
+            if key != "checksum"
+        )
+        assert next_two(iterator) == samples[name]["next"]
+
+
+@pytest.mark.parametrize("kind", stored.STREAMS)
+def test_iterator_version_2(kind):
+    sample = json.loads((SAMPLES / "state-v2.json").read_text())[kind]
+    iterator = stored.STREAMS[kind](sharding=rows_on(2))
+    iterator.set_state(sample["state"])
+    assert sample["state"]["version"] == 2 and next_two(iterator) == sample["next"]
+
+
+def test_cache_version_2(tmp_path):
+    directory = shutil.copytree(SAMPLES / "cache-v2", tmp_path / "cache")
+    before = sorted(directory.rglob("*"))
+    assert list(djs.cache(stored.texts(), None, directory)) == list(stored.texts())
+    assert sorted(directory.rglob("*")) == before

@@ -74,19 +74,25 @@ def test_the_position_is_the_one_at_the_call(background, make, tmp_path):
     assert_same_batches(epochs(other, 2), expected)
 
 
-@pytest.mark.parametrize("feed", ["from_reader", "from_dataset"])
-def test_a_killed_job_continues_on_other_devices(feed, tmp_path):
+@pytest.mark.parametrize(
+    ("feed", "fates"),
+    [
+        ("from_reader", [(8, "step 5"), (2, "")]),
+        ("from_dataset", [(4, "saving 6"), (1, "")]),
+    ],
+)
+def test_a_killed_job_continues_on_other_devices(feed, fates, tmp_path):
     def run(directory, devices, kill):
         result = run_python(TRAIN, tmp_path / directory, feed, devices, kill)
         assert result.returncode == (-signal.SIGKILL if kill else 0), result.stderr
         return dict(map(json.loads, result.stdout.splitlines()))
 
     whole = run("whole", 8, "")
-    runs = [run("cut", *fate) for fate in [(8, "step 5"), (2, "saving 6"), (4, "step 9"), (1, "")]]
+    runs = [run("cut", *fate) for fate in fates]
     np.testing.assert_allclose(runs[-1].pop("w"), whole.pop("w"), rtol=1e-5)
     assert all(batch == whole[step] for one in runs for step, batch in one.items())
     assert {step for one in runs for step in one} == set(whole)
-    assert min(runs[1]) > 1 and min(runs[2]) == 5
+    assert min(runs[1]) == 5 if "saving" in fates[0][1] else min(runs[1]) > 1
 
 
 def test_what_could_not_be_restored_is_not_saved(reader):

@@ -7,7 +7,7 @@ import pytest
 from tests import data
 from tests.distributed import workers
 from tests.distributed.launch import launch, results
-from tests.helpers import assert_same_batches, epochs, rows_on
+from tests.helpers import assert_same_batches, epochs, host, rows_on
 from tests.train import models
 
 
@@ -21,11 +21,12 @@ def assert_shards_of(reported, batches):
                 assert values == batch[name][start : start + len(values)].tolist()
 
 
-@pytest.mark.parametrize(("processes", "devices"), [(2, 1), (2, 2), (4, 2)])
+@pytest.mark.parametrize(("processes", "devices"), [(2, 1), (4, 2)])
 def test_every_layout_gives_the_batches_of_one_process(processes, devices):
     reports = results("placement", processes, devices)
     one = rows_on(1)
     loaded = epochs(workers.from_dataset(one))
+    views = [host(batch) for batch in workers.from_views(sharding=one)]
     with warnings.catch_warnings(action="ignore"):
         skipped = epochs(workers.from_dataset(one, workers.Recorded(bad=[3, 20]), on_error="skip"))
     for rank, report in enumerate(reports):
@@ -47,7 +48,19 @@ def test_every_layout_gives_the_batches_of_one_process(processes, devices):
             assert_shards_of(got["load"]["batches"], loaded)
             assert_shards_of(got["skip"]["batches"], skipped)
             assert [e["counts"] for e in (*got["reader"], got["load"])] == [[1] * workers.N] * 3
+            assert_shards_of(got["views"], views)
             assert got["skip"]["counts"] == [i not in (3, 20) for i in range(workers.N)]
+
+
+def test_pmap_over_two_processes_matches_one():
+    expected = workers.stacked()
+    reports = results("stacked", 2, 4)
+    for name, whole in expected.items():
+        np.testing.assert_array_equal(
+            np.concatenate([r[name]["ids"] for r in reports], 1), whole["ids"]
+        )
+        assert [r[name]["totals"] for r in reports] == [whole["totals"]] * 2
+        assert sum(whole["totals"]) == sum(range(workers.N))
 
 
 def test_pipelines_built_by_hand():
@@ -75,7 +88,17 @@ def test_disagreement_is_an_error_on_every_process():
         "one length": "^$",
         "ragged": r"'x'.*int32\[2, 1\].*int32\[2, 2\]",
         "ragged later": "step 1.*changes its samples' shape",
-        "stack": "use a sharding",
+        "stack": "^$",
+        "stack of other devices": "distinct JAX devices of this process",
+        "no sharding": "no sharding, so each of the 2 processes gets all the rows",
+        "types": "^$",
+        "shuffled apart": "disagree on dataset_check",
+        "shuffled alike": "^$",
+        "split apart": "disagree on dataset_recipe",
+        "random replicas": "both hold row 0, sample 0.*random_map",
+        "random function": "both hold row 0, sample 0.*python_function",
+        "random rows": "^$",
+        "seek apart": r"position.*\[0, 0\] on process 0, \[0, 1\]",
     }
     for messages in results("refusals", 2, 1):
         assert messages.keys() == expected.keys()

@@ -1,6 +1,7 @@
 """What each process of a test job runs. The single-process tests call these too, as references."""
 
 import functools
+import itertools
 import json
 import sys
 import threading
@@ -80,6 +81,40 @@ def from_dataset(sharding, dataset=None, **options):
     return djs.load(dataset or Recorded(), transform, sharding=sharding, **options)
 
 
+def from_views(**placed):
+    """Five steps of a repeated stream that has all that `load` can add to a row."""
+    values = [{"x": [] if i % 5 else [i], "id": i} for i in range(N)]
+    parts = djs.as_dataset(values).split([0.4, 0.6])
+    dataset = djs.concat(parts).random_map(lambda s, rng: {**s, "draw": rng.integers(1000)})
+    options = {"repeat": True, "index": "index", "keys": "key", "collate": {"x": djs.pad_to(1)}}
+    with djs.load(dataset, batch_size=16, shuffle=True, readers=3, **options, **placed) as batches:
+        batches.seek(7)
+        return [{**b, "key": jax.random.key_data(b["key"])} for b in itertools.islice(batches, 5)]
+
+
+def stacked():
+    """Sums the valid ids of each batch under `pmap`, over the devices of all processes."""
+    devices = jax.local_devices()
+    total = jax.pmap(lambda b: jax.lax.psum((b["id"] * b["valid"]).sum(), "i"), "i")
+
+    @djs.data_iterator(reader_name="r", devices=devices, mask="valid")
+    def reader(shard_id, num_shards):
+        return {"id": read_ids(shard_id=shard_id, num_shards=num_shards, random_shuffle=True)}
+
+    report = {}
+    for name, iterator in {
+        "load": from_dataset(None, devices=devices, keys="key"),
+        "reader": reader(batch_size=16, seed=1),
+        "one reader": reader(batch_size=16, seed=1, num_shards=1),
+    }.items():
+        batches = list(iterator)
+        report[name] = {
+            "ids": [batch["id"].tolist() for batch in batches],
+            "totals": [int(total(batch).addressable_data(0).ravel()[0]) for batch in batches],
+        }
+    return report
+
+
 def evaluate(iterator):
     """Counts how often each id is valid, with a collective at every step."""
     count = jax.jit(
@@ -101,6 +136,9 @@ def placement():
         built, dataset = [], Recorded()
         unseeded = from_reader(sharding, built)
         loaded = from_dataset(sharding, dataset, prefetch=0, shuffle=False)
+        dataset.reads.clear()  # every process has read the samples that give the types
+        loaded.seek(0)
+        next(loaded), next(loaded)
         reads = sorted(dataset.reads)
         loaded.close()
         with warnings.catch_warnings(action="ignore"):
@@ -111,6 +149,7 @@ def placement():
             "reader": [evaluate(unseeded) for _ in range(2)],
             "load": evaluate(from_dataset(sharding)),
             "skip": skipping,
+            "views": list(map(shards, from_views(sharding=sharding))),
             "reads": reads,
         }
     return {"layouts": report, "compiled_on": sorted(compiled_on)}
@@ -146,6 +185,21 @@ def refusals():
         collate = {"x": djs.pad_to(lengths)}
         return djs.load({"x": [[1], [1, 2]]}, batch_size=2, sharding=rows, collate=collate)
 
+    def unsharded():
+        with warnings.catch_warnings(action="error"):
+            from_dataset(None)
+
+    def shuffled(seed):
+        import datasets
+
+        source = datasets.Dataset.from_dict({"id": range(64)}).shuffle(seed)
+        return from_dataset(rows, source.flatten_indices() if rank else source)
+
+    def with_noise(sample):
+        return {"x": fn.python_function(sample["id"], function=lambda _: np.random.rand(1))}
+
+    noisy = djs.as_dataset(Recorded()).map(lambda sample: {"x": np.random.rand()})
+    late_list = [{"b": []}] * 4 + [{"b": [7]}] * 28
     cases = {
         "reader size": lambda: from_reader(rows, n=N + rank),
         "reader batch": lambda: from_reader(rows, batch_size=16 + 2 * rank),
@@ -169,12 +223,28 @@ def refusals():
             djs.load({"x": [[1], [1], [1, 2], [1, 2, 3]]}, batch_size=2, sharding=rows)
         ),
         "stack": lambda: from_dataset(None, devices=jax.local_devices()),
+        "stack of other devices": lambda: from_dataset(None, devices=jax.devices()),
+        "no sharding": unsharded,
+        "types": lambda: djs.load(
+            late_list, batch_size=8, sharding=rows, collate={"b": djs.pad_to(2)}
+        ),
+        "shuffled apart": lambda: shuffled(rank),
+        "shuffled alike": lambda: shuffled(0),
+        "split apart": lambda: from_dataset(
+            rows, djs.as_dataset(Recorded(38)).split([0.5, 0.5])[rank]
+        ),
+        "random replicas": lambda: djs.load(noisy, batch_size=2, sharding=replicas),
+        "random function": lambda: djs.load(
+            Recorded(), with_noise, batch_size=2, sharding=replicas
+        ),
+        "random rows": lambda: djs.load(noisy, batch_size=2, sharding=rows),
+        "seek apart": lambda: from_dataset(rows).seek(rank),
     }
     messages = {}
     for name, case in cases.items():
         try:
             messages[name] = case() and ""
-        except (ValueError, djs.DataError) as error:
+        except (ValueError, djs.DataError, UserWarning) as error:
             messages[name] = str(error)
     return messages
 

@@ -1,0 +1,60 @@
+"""The datasets behind `samples/sources-v1`, `samples/state-v2.json` and `samples/cache-v2`."""
+
+import numpy as np
+from nvidia.dali import fn
+
+import dali_jax_sharding as djs
+
+
+def _hugging_face():
+    import datasets
+
+    columns = {"x": datasets.List(datasets.Value("uint8")), "y": datasets.Value("float32")}
+    rows = {"x": [[i, 1] for i in range(90)], "y": [i / 3 for i in range(90)]}
+    return datasets.Dataset.from_dict(rows, datasets.Features(columns))
+
+
+def _x(sample):
+    return {"x": sample["x"]}
+
+
+# Each kind of source has hashes of its own. These are (dataset, transform) for version 1.
+SOURCES = {
+    "lists": lambda: ({"x": [[i] * 2 for i in range(300)], "y": [1, 0.5, True] * 100}, None),
+    "mixed": lambda: ({"x": np.arange(70, dtype=">i2"), "t": ["a"] * 70, "d": [{"k": 1}] * 70}, _x),
+    "strings": lambda: ({"x": np.eye(9, dtype="f4").T, "t": np.array(["a"] * 9)}, _x),
+    "large rows": lambda: (
+        {"x": np.arange(9 * 2**14, dtype="i4").reshape(9, -1)},
+        lambda sample: {"x": fn.reductions.max(sample["x"])},
+    ),
+    "samples": lambda: ([{"x": 0.5 if i == 2 else i, "b": bytes([i])} for i in range(200)], None),
+    "hugging face": lambda: (_hugging_face(), None),
+}
+
+
+def texts():
+    return djs.as_dataset(
+        [{"text": "é" * i, "meta": {"id": i, "even": i % 2 == 0}} for i in range(30)]
+    )
+
+
+def _drawn(sample, rng):
+    return {"id": sample["meta"]["id"], "draw": np.uint32(rng.bit_generator.random_raw() % 2**32)}
+
+
+# Streams that need version 2 of the state.
+STREAMS = {
+    "split": lambda **placed: djs.load(
+        texts().split([0.7, 0.3], seed=1, stratify="meta.even")[0].random_map(_drawn),
+        batch_size=4,
+        shuffle=True,
+        **placed,
+    ),
+    "repeat": lambda **placed: djs.load(
+        djs.concat([{"id": np.arange(5)}, djs.as_dataset({"id": np.arange(9)})[::-2]]),
+        batch_size=4,
+        shuffle=True,
+        repeat=True,
+        **placed,
+    ),
+}
