@@ -73,8 +73,7 @@ def plan_load(
         raise ValueError(f"on_error must be 'raise' or 'skip', got {on_error!r}")
     if not masked and on_error == "skip":
         raise ValueError("mask=None would hide the rows that on_error='skip' skips; keep the mask")
-    blocks = _choose_blocks(layout, batch_size, threads if transform else None)
-    gpus = layout.gpus(blocks.count)
+    first_gpu = layout.gpus(layout.blocks(batch_size, layout.bands).count)[0]
 
     dataset = for_loading(source)
     size = len(dataset)
@@ -95,7 +94,9 @@ def plan_load(
             f"the indices of {size:,} samples do not fit in int32; set jax_enable_x64, or leave "
             "index out"
         )
-    prepared = PreparedDataset.of(dataset, transform, gpu=gpus[0])
+    prepared = PreparedDataset.of(dataset, transform, gpu=first_gpu)
+    blocks = _choose_blocks(layout, batch_size, threads if prepared.graph.computed else None)
+    gpus = layout.gpus(blocks.count)
 
     usual_readers = dataset._dataset_traits().readers
     read_threads = readers or usual_readers
@@ -127,7 +128,7 @@ def plan_load(
 def _choose_blocks(layout: Layout, batch_size: int, dali_threads: int | None) -> Blocks:
     """Cuts the batch into blocks for speed alone, since the rows do not depend on the blocks.
 
-    `dali_threads` is None where there is no transform.
+    `dali_threads` is None where DALI has nothing to do.
     """
     blocks = layout.blocks(batch_size, layout.bands)
     if dali_threads and any(gpu is not None for gpu in layout.gpus(blocks.count)):

@@ -4,6 +4,7 @@ Arrow's own `take` joins all of a column's chunks first, which copies the whole 
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from dali_jax_sharding._util import nesting
 from dali_jax_sharding._util.nesting import KeyPath
 from dali_jax_sharding.datasets import values
 from dali_jax_sharding.datasets.columns import ColumnRead
-from dali_jax_sharding.datasets.contract import Field, HostRows, ReadContext
+from dali_jax_sharding.datasets.contract import Field, ReadContext
 from dali_jax_sharding.placement import buffers
 
 _NULL = object()
@@ -115,6 +116,23 @@ class _Chunk:
             held = np.diff(np.searchsorted(np.flatnonzero(inner.nulls), starts)) > 0
         return cls(inner.numbers, [starts, *inner.offsets], _either(own, held))
 
+    @functools.cached_property
+    def dense(self) -> np.ndarray | None:
+        """Views the chunk as one array, if its rows have one shape and none is empty or null."""
+        if self.nulls is not None:
+            return None
+        if not self.offsets:
+            return self.numbers
+        start, stop = 0, len(self.offsets[0]) - 1
+        shape = [stop]
+        for offsets in self.offsets:
+            lengths = np.diff(offsets[start : stop + 1])
+            if not lengths[0] or (lengths != lengths[0]).any():
+                return None
+            shape.append(int(lengths[0]))
+            start, stop = int(offsets[start]), int(offsets[stop])
+        return self.numbers[start:stop].reshape(shape)
+
     def row(self, row: int) -> Any:
         """Gives a view of one row; `_NULL`; or None if its inner lists differ in length."""
         if self.nulls is not None and self.nulls[row]:
@@ -210,8 +228,10 @@ class ArrowColumn:
             nulls = [] if wanted.as_given else [i for i, value in enumerate(found) if value is None]
             return found, {row: values.null_error(self._name) for row in nulls}
         chunks, rows = self._locate(indices)
-        if self.field.ndim == 0 and len(self._arrays) == 1 and self._chunk(0).nulls is None:
-            return buffers.aligned_copy(self._chunk(0).numbers[rows], self.field.dtype), {}
+        # DALI takes a list of views with no copy. Anything else is best served by one array.
+        as_views = self.holds_bytes or (wanted.transient and self.field.ndim)
+        if not as_views and (dense := self._gather_dense(chunks, rows)) is not None:
+            return dense, {}
         found = [self._chunk(c).row(r) for c, r in zip(chunks.tolist(), rows.tolist(), strict=True)]
         errors: dict[int, Exception] = {}
         for i, value in enumerate(found):
@@ -227,7 +247,21 @@ class ArrowColumn:
                     f"field {self._name!r} holds lists of unequal lengths, which make no array; "
                     "pad them with map"
                 )
-        return self._finished(found, wanted), errors
+        return self._typed(found, wanted), errors
+
+    def _gather_dense(self, chunks: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
+        """The fast way, for rows of one shape such as numbers or packed tokens."""
+        touched: dict[int, Any] = {c: self._chunk(c).dense for c in set(chunks.tolist())}
+        shapes = {None if one is None else one.shape[1:] for one in touched.values()}
+        if self._tensor or len(shapes) != 1 or (shape := shapes.pop()) is None:
+            return None
+        gathered = buffers.aligned_empty((len(rows), *shape), self.field.dtype)
+        if len(touched) == 1:
+            gathered[...] = touched[chunks[0]][rows]
+        else:
+            for i, (chunk, row) in enumerate(zip(chunks.tolist(), rows.tolist(), strict=True)):
+                gathered[i] = touched[chunk][row]
+        return gathered
 
     def _shaped(self, row: np.ndarray) -> np.ndarray:
         if self._tensor is None:
@@ -236,24 +270,9 @@ class ArrowColumn:
             self._tensor.permutation or range(len(self._tensor.shape))
         )
 
-    def _finished(self, found: list[Any], wanted: Field) -> HostRows:
-        """Gives the rows the field's type, and makes them one array where that saves work later."""
-        dtype = self.field.dtype
-        shapes = {row.shape if isinstance(row, np.ndarray) else None for row in found}
-        shape = shapes.pop() if len(shapes) == 1 else None
-        if shape == ():
-            return buffers.aligned_copy(np.array(found), dtype)
-        if (
-            shape is not None
-            and not self.holds_bytes
-            and not (wanted.transient and dtype == self._stored_type)
-        ):
-            dense = buffers.aligned_empty((len(found) * shape[0], *shape[1:]), dtype)
-            return np.concatenate(found, out=dense, casting="unsafe").reshape(len(found), *shape)
-        typed = [
-            row.astype(dtype, order="C", copy=False) if isinstance(row, np.ndarray) else row
-            for row in found
-        ]
-        if wanted.as_given:  # a number, and not an array with no axes
-            return [row[()] if isinstance(row, np.ndarray) else row for row in typed]
-        return typed
+    def _typed(self, found: list[Any], wanted: Field) -> list[Any]:
+        arrays = [(i, row) for i, row in enumerate(found) if isinstance(row, np.ndarray)]
+        for i, row in arrays:
+            row = row.astype(self.field.dtype, order="C", copy=False)
+            found[i] = row[()] if wanted.as_given else row  # a number, not an array with no axes
+        return found
