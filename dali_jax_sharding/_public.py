@@ -9,12 +9,15 @@ from dali_jax_sharding.datasets.formats.manifest.dataset import Manifest as Mani
 from dali_jax_sharding.datasets.sources.convert import as_dataset as as_dataset
 from dali_jax_sharding.entry_points.cache import cache as cache
 from dali_jax_sharding.entry_points.combine import concat as concat
+from dali_jax_sharding.entry_points.combine import mix as mix
+from dali_jax_sharding.entry_points.combine import pack as pack
 from dali_jax_sharding.entry_points.data_iterator import data_iterator as data_iterator
 from dali_jax_sharding.entry_points.data_iterator import decoder_device as decoder_device
 from dali_jax_sharding.entry_points.load import load as load
 from dali_jax_sharding.errors import DataError as DataError
 from dali_jax_sharding.iteration.generic import DALIGenericIterator as DALIGenericIterator
 from dali_jax_sharding.iteration.iterator import ShardedIterator as ShardedIterator
+from dali_jax_sharding.order.runs import runs as runs
 from dali_jax_sharding.placement.padding import pad_to as pad_to
 from dali_jax_sharding.placement.resizing import resize_to as resize_to
 from dali_jax_sharding.train.constraints import constrain as constrain

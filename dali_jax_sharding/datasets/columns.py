@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -36,6 +36,14 @@ class Column(Protocol):
         """Reads some rows. `wanted` is `field`, with the flags that the caller has set."""
 
 
+@runtime_checkable
+class KnowsLengths(Protocol):
+    """A column that keeps the lengths of its rows apart from their values."""
+
+    def lengths(self) -> np.ndarray:
+        """Gives the length of each sample's first axis, and -1 for a null."""
+
+
 class ArrayColumn:
     """A numeric NumPy array or memory map, with a row for each sample."""
 
@@ -52,6 +60,9 @@ class ArrayColumn:
             return [array[index] for index in indices.tolist()], {}
         rows = buffers.aligned_empty((len(indices), *array.shape[1:]), array.dtype)
         return array.take(indices, axis=0, out=rows, mode="clip"), {}  # "raise" goes via a copy
+
+    def lengths(self) -> np.ndarray:
+        return np.full(len(self._array), self._array.shape[1])
 
 
 @dataclasses.dataclass
@@ -93,6 +104,10 @@ class ColumnDataset(Dataset):
         if fields is WHOLE:
             return whole_samples(self, indices, context)
         return read_columns(self._columns, indices, fields, context)
+
+    def _sample_lengths(self, name: str) -> np.ndarray | None:
+        column = self._columns[name]
+        return column.lengths() if isinstance(column, KnowsLengths) else None
 
 
 def read_columns(

@@ -8,6 +8,7 @@ import numpy as np
 
 from dali_jax_sharding._util.nesting import KeyPath
 from dali_jax_sharding.datasets.watch import Watch
+from dali_jax_sharding.order.mixture import Blend
 
 Sample = dict[str, Any]
 
@@ -124,6 +125,8 @@ class Traits:
     """It has a map, whose code no hash covers."""
     random_maps: int = 0
     """How many random maps a sample passes through, at most."""
+    blend: Blend | None = None
+    """How its sources are mixed, if it is a mixture or a map of one."""
 
 
 class Readable:
@@ -154,6 +157,10 @@ class Readable:
         """Gives what errors and warnings call a sample."""
         return f"sample {index}"
 
+    def _sample_lengths(self, name: str) -> np.ndarray | None:
+        """Gives a field's length in every sample, -1 for a null, if that takes no reading."""
+        return None
+
     def _state_fingerprint(self) -> Fingerprint:
         raise NotImplementedError
 
@@ -163,3 +170,27 @@ class Readable:
 
     def _dataset_traits(self) -> Traits:
         return Traits()
+
+
+def index_count(dataset: Readable) -> int:
+    """Counts the indices that can be read. A mixture's length is that of its epoch instead."""
+    blend = dataset._dataset_traits().blend
+    return sum(blend.lengths) if blend else len(dataset)
+
+
+def refuse_mixture(dataset: Readable, what: str) -> None:
+    if dataset._dataset_traits().blend:
+        raise TypeError(
+            f"a mixture cannot be {what}, since its rows depend on the epoch and the seed. It can "
+            "only be mapped or loaded; do this to its sources, and mix the results"
+        )
+
+
+def refuse_random(dataset: Readable, what: str) -> None:
+    """Raises unless a dataset's samples are the same whenever they are read."""
+    refuse_mixture(dataset, what)
+    if dataset._dataset_traits().random_maps:
+        raise ValueError(
+            f"the dataset has a random_map, so it cannot be {what}: that would freeze one draw "
+            "for all epochs. Do this to the dataset below it, and apply the random_map afterwards"
+        )

@@ -7,7 +7,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dali_jax_sharding.datasets import rows, selection
-from dali_jax_sharding.datasets.contract import WHOLE, NoSample, Readable, Sample, outside_load
+from dali_jax_sharding.datasets.contract import (
+    WHOLE,
+    NoSample,
+    Readable,
+    Sample,
+    index_count,
+    outside_load,
+    refuse_mixture,
+)
 
 _FIELDS_SHOWN = 12
 
@@ -46,6 +54,7 @@ class Dataset(Readable):
         """Gives one sample; or a subset, for a slice, a list of indices, or one flag per sample."""
         from dali_jax_sharding.datasets.views.subset import Subset
 
+        refuse_mixture(self, "indexed")
         if not hasattr(index, "__index__") or np.ndim(index):
             if overrides_getitem(self):
                 # This is the subclass's `super().__getitem__`, whose result it would change.
@@ -69,7 +78,7 @@ class Dataset(Readable):
 
     def name(self, index: SupportsIndex) -> str:
         """Gives what errors call a sample: its path, or else its number in the source."""
-        return effective(self)._sample_name(selection.one(index, len(self)))
+        return effective(self)._sample_name(selection.one(index, index_count(self)))
 
     def column(self, field: str) -> np.ndarray | list[Any]:
         """Reads one field of every sample, and no other field.
@@ -102,6 +111,7 @@ class Dataset(Readable):
         from dali_jax_sharding.datasets.views.subset import Subset
 
         dataset = effective(self)
+        refuse_mixture(dataset, "split")
         sizes = selection.part_sizes(fractions, len(dataset))
         groups = None if stratify is None else selection.group_numbers(dataset, stratify)
         return [Subset(dataset, part) for part in selection.split(sizes, seed, groups)]

@@ -14,6 +14,7 @@ from dali_jax_sharding.datasets.contract import (
     Readable,
     Samples,
     outside_load,
+    refuse_random,
 )
 from dali_jax_sharding.errors import DataError
 from dali_jax_sharding.placement import buffers
@@ -50,11 +51,7 @@ def named_field(fields: Fields, name: str) -> Field:
 
 def column(dataset: Readable, name: str) -> HostRows:
     """Reads one field of every sample, as `Dataset.column` describes."""
-    if dataset._dataset_traits().random_maps:
-        raise ValueError(
-            f"{name!r} has no fixed values, since the dataset has a random_map; take columns, "
-            "groups and stratified splits first, and apply the random_map to the result"
-        )
+    refuse_random(dataset, "read by column, grouped or stratified")
     field = named_field(dataset._sample_fields(), name)
     parts = [
         read_or_raise(dataset, part, {name: field})[name]

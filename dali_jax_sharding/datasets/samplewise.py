@@ -13,6 +13,7 @@ from dali_jax_sharding.datasets.contract import (
     ReadContext,
     Sample,
     Samples,
+    index_count,
 )
 from dali_jax_sharding.datasets.dataset import Dataset
 from dali_jax_sharding.datasets.watch import Watch
@@ -75,7 +76,7 @@ class SampleWise(Dataset):
 
     def _probes(self) -> Iterator[Sample]:
         """Yields the readable samples among the fixed ones. A bad one is met at its own step."""
-        first, more = inference.fixed_indices(len(self))
+        first, more = inference.fixed_indices(index_count(self))
         watch, readable, failure = Watch(), 0, None
         with watch.warning_if_stalled():
             for tried, index in enumerate(first + more):

@@ -107,6 +107,14 @@ def cast(array: np.ndarray, field: Field) -> np.ndarray | None:
     return converted if same else None
 
 
+def beyond_int32(tokens: np.ndarray) -> ValueError | None:
+    """Gives the error for tokens that int32 cannot hold, if there are any."""
+    if not tokens.size or (tokens.min() >= -(2**31) and tokens.max() < 2**31):
+        return None
+    value = tokens.max() if tokens.max() >= 2**31 else tokens.min()
+    return ValueError(f"the token {value} does not fit in int32; is the dtype right?")
+
+
 def null_error(name: str) -> ValueError:
     return ValueError(f"field {name!r} is null, or holds a null; fill it in, or drop the sample")
 

@@ -3,6 +3,7 @@
 import pathlib
 
 from dali_jax_sharding.dali.graph import Transform
+from dali_jax_sharding.datasets.contract import refuse_random
 from dali_jax_sharding.datasets.dataset import Dataset
 from dali_jax_sharding.datasets.sources.convert import Source, for_loading
 from dali_jax_sharding.datasets.storage import Path
@@ -41,13 +42,8 @@ def cache(
     if isinstance(version, bool) or not isinstance(version, str | int | None):
         raise TypeError(f"version must be a string or an integer, got {version!r:.80}")
     source = for_loading(dataset)
-    traits = source._dataset_traits()
-    if traits.random_maps:
-        raise ValueError(
-            "the dataset has a random_map, and a cache would freeze one draw for all epochs; "
-            "cache the dataset below it, and apply the random_map to the result"
-        )
-    if traits.mapped and version is None:
+    refuse_random(source, "cached")
+    if source._dataset_traits().mapped and version is None:
         raise ValueError(
             "the dataset has a map, and a cache cannot notice a change to its code; pass "
             "version=1, and change that whenever you change the function"

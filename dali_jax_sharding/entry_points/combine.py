@@ -1,10 +1,16 @@
-"""The functions that make one dataset of several."""
+"""The functions that make a dataset out of others: `concat`, `mix` and `pack`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
 
+from dali_jax_sharding._util import arguments
+from dali_jax_sharding.datasets.contract import refuse_mixture, refuse_random
 from dali_jax_sharding.datasets.dataset import Dataset
 from dali_jax_sharding.datasets.sources.convert import Source, as_dataset
 from dali_jax_sharding.datasets.views.concat import Concatenation
+from dali_jax_sharding.datasets.views.mixture import Mixture
+from dali_jax_sharding.datasets.views.packed import Packed
+from dali_jax_sharding.order.mixture import Blend
 
 
 def concat(datasets: Iterable[Source]) -> Dataset:
@@ -17,9 +23,102 @@ def concat(datasets: Iterable[Source]) -> Dataset:
         >>> djs.concat([{"x": [1, 2]}, {"x": [3]}]).column("x").tolist()
         [1, 2, 3]
     """
+    return Concatenation(_each_as_dataset(datasets, "concat"))
+
+
+def mix(
+    datasets: Iterable[Source],
+    weights: Iterable[float] | None = None,
+    *,
+    size: int | None = None,
+    source_as: str | None = None,
+) -> Dataset:
+    """Gives a dataset that `load` draws from several, in proportion to their weights.
+
+    In every prefix of the stream, each source's count is within 2 of its share, so every batch has
+    the right proportions. No sample of a source comes twice before all of that source's have come
+    once, across epochs too. A mixture can only be mapped or loaded.
+
+    Args:
+        datasets: the sources, with the same fields, as for `concat`. `load`'s `index` and the
+            mixture's `name` number the samples as `concat` does.
+        weights: one number for each source; by default equal. A source of weight 0 is never read.
+        size: the rows of an epoch; by default the sum of the sources' lengths.
+        source_as: the name of an added int32 field with the number of each row's source.
+
+    Example:
+        >>> import dali_jax_sharding as djs
+        >>> mixture = djs.mix([{"x": [1, 2, 3]}, {"x": [0]}], [1, 1], size=8)
+        >>> next(djs.load(mixture, batch_size=8))["x"].tolist()
+        [1, 0, 2, 0, 3, 0, 1, 0]
+    """
+    sources = _each_as_dataset(datasets, "mix")
+    lengths = tuple(map(len, sources))
+    shares = _shares([1] * len(sources) if weights is None else weights, len(sources))
+    for i, (length, share) in enumerate(zip(lengths, shares, strict=True)):
+        if share and not length:
+            raise ValueError(f"dataset {i} is empty; leave it out, or give it the weight 0")
+    size = sum(lengths) if size is None else arguments.integer("size", size, least=1)
+    if source_as is not None and not (isinstance(source_as, str) and source_as):
+        raise TypeError(f"source_as must be the name of a field, got {source_as!r:.80}")
+    return Mixture(sources, Blend(lengths, shares, size), source_as)
+
+
+def pack(
+    dataset: Source, length: int, *, fields: Sequence[str] = ("tokens",), split: bool = False
+) -> Dataset:
+    """Puts whole samples side by side in rows of `length`, so that little of a batch is padding.
+
+    The rows are planned once, from the lengths alone, and every token comes exactly once. Besides
+    the listed fields, padded with 0, a row has these int32 fields:
+
+    - `"segment_ids"`: which sample of the row each token is from, from 1, and 0 on padding.
+    - `"positions"`: its place in that sample or piece, from 0.
+    - `"targets"`: the first field's next token in the same sample, or -1 at its end and on padding.
+
+    Args:
+        dataset: samples with lists of tokens. It may have no `random_map`.
+        length: the tokens in a row.
+        fields: the fields to keep, which are equally long within a sample. The first holds the
+            tokens, and becomes int32.
+        split: whether a sample longer than a row is cut into pieces. Otherwise it is an error.
+
+    Example:
+        >>> import dali_jax_sharding as djs
+        >>> row = djs.pack({"tokens": [[5, 6, 7], [8, 9]]}, 6)[0]
+        >>> row["tokens"].tolist(), row["segment_ids"].tolist(), row["targets"].tolist()
+        ([5, 6, 7, 8, 9, 0], [1, 1, 1, 2, 2, 0], [6, 7, -1, 9, -1, -1])
+    """
+    names = [fields] if isinstance(fields, str) else list(fields)
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"fields must list distinct field names, got {fields!r:.80}")
+    source = as_dataset(dataset)
+    refuse_random(source, "packed")
+    return Packed(source, arguments.integer("length", length, least=1), names, bool(split))
+
+
+def _each_as_dataset(datasets: Iterable[Source], caller: str) -> list[Dataset]:
     if isinstance(datasets, Dataset | Mapping | str) or not isinstance(datasets, Iterable):
-        raise TypeError(f"concat takes a list of datasets, got {datasets!r:.80}")
+        raise TypeError(f"{caller} takes a list of datasets, got {datasets!r:.80}")
     parts = [as_dataset(one) for one in datasets]
     if not parts:
-        raise ValueError("concat needs at least one dataset")
-    return Concatenation(parts)
+        raise ValueError(f"{caller} needs at least one dataset")
+    for part in parts:
+        refuse_mixture(part, f"given to {caller}")
+    return parts
+
+
+def _shares(weights: Iterable[float], count: int) -> tuple[float, ...]:
+    """Divides the weights by their sum. The order depends on these floats, and a state has them."""
+    try:
+        if isinstance(weights, Mapping | str):
+            raise TypeError
+        exact = [Fraction(float(weight)) for weight in weights]
+    except (TypeError, ValueError, OverflowError):
+        raise TypeError(f"weights must be a list of finite numbers, got {weights!r:.80}") from None
+    if len(exact) != count:
+        raise ValueError(f"there are {len(exact)} weights for {count} datasets; give one for each")
+    total = sum(exact, Fraction())
+    if min(exact) < 0 or not total:
+        raise ValueError(f"weights must not be negative, nor all 0; got {weights!r:.80}")
+    return tuple(float(weight / total) for weight in exact)

@@ -13,6 +13,7 @@ from dali_jax_sharding.indexed.feed import IndexedFeed
 from dali_jax_sharding.indexed.plan import plan_load
 from dali_jax_sharding.iteration.iterator import ShardedIterator
 from dali_jax_sharding.iteration.stream import agreed_stream
+from dali_jax_sharding.order.runs import Runs
 from dali_jax_sharding.placement.assembly import Finish
 from dali_jax_sharding.placement.collate import Collate
 from dali_jax_sharding.placement.layout import Shardings, one_device_layout, whole_job_layout
@@ -25,7 +26,7 @@ def load(
     batch_size: int,
     sharding: Shardings | None = None,
     devices: Sequence[Device] | None = None,
-    shuffle: bool = False,
+    shuffle: bool | Runs = False,
     seed: int = 0,
     drop_last: bool = False,
     mask: str | None = "valid",
@@ -49,7 +50,7 @@ def load(
         sharding: gives global arrays. One sharding, or a dict with one per output.
         devices: gives stacks for `jax.pmap`. Each process lists its own devices, and gets its
             part of the global batch.
-        shuffle: whether each epoch is a new permutation of the whole dataset.
+        shuffle: whether each epoch is a new permutation of the whole dataset; or `runs(n)`.
         seed: decides the order and all random draws.
         drop_last: whether to drop an incomplete last batch instead of padding it.
         mask: the name of the output that is false on padding and on skipped rows. None is

@@ -7,14 +7,15 @@ import numpy as np
 
 from dali_jax_sharding._util import arguments
 from dali_jax_sharding.dali.graph import Transform
-from dali_jax_sharding.datasets.contract import Fingerprint
+from dali_jax_sharding.datasets.contract import Fingerprint, index_count
 from dali_jax_sharding.datasets.sources.convert import Source, for_loading
 from dali_jax_sharding.indexed.batching import Batching
 from dali_jax_sharding.indexed.extras import Extras
 from dali_jax_sharding.indexed.prepared import PreparedDataset
 from dali_jax_sharding.order.contract import Order
-from dali_jax_sharding.order.permutation import Permutation, Sequential
+from dali_jax_sharding.order.mixture import MixtureOrder
 from dali_jax_sharding.order.repeated import Repeated
+from dali_jax_sharding.order.runs import Runs, order_for
 from dali_jax_sharding.placement.assembly import Finish
 from dali_jax_sharding.placement.collate import Collate
 from dali_jax_sharding.placement.geometry import Blocks
@@ -53,7 +54,7 @@ def plan_load(
     finish: Finish,
     *,
     batch_size: int,
-    shuffle: bool,
+    shuffle: bool | Runs,
     seed: int,
     drop_last: bool,
     repeat: bool,
@@ -77,7 +78,8 @@ def plan_load(
 
     dataset = for_loading(source)
     size = len(dataset)
-    order: Order = Permutation(size, seed) if shuffle else Sequential(size)
+    blend = dataset._dataset_traits().blend
+    order: Order = MixtureOrder(blend, shuffle, seed) if blend else order_for(shuffle, size, seed)
     if repeat:
         order, drop_last = Repeated(order, size), False
     batching = Batching(order, size, batch_size, bool(drop_last))
@@ -88,11 +90,11 @@ def plan_load(
         )
     if not masked:
         batching.refuse_padding(0)
-    wide_index = size > 2**31
+    wide_index = index_count(dataset) > 2**31
     if finish.index and wide_index and not finish.x64:
         raise ValueError(
-            f"the indices of {size:,} samples do not fit in int32; set jax_enable_x64, or leave "
-            "index out"
+            f"the indices of {index_count(dataset):,} samples do not fit in int32; set "
+            "jax_enable_x64, or leave index out"
         )
     prepared = PreparedDataset.of(dataset, transform, gpu=first_gpu)
     blocks = _choose_blocks(layout, batch_size, threads if prepared.graph.computed else None)

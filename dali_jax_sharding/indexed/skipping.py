@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dali_jax_sharding.datasets.contract import ReadContext
+from dali_jax_sharding.datasets.contract import ReadContext, index_count
 from dali_jax_sharding.datasets.watch import Watch
 from dali_jax_sharding.errors import DataError
 from dali_jax_sharding.indexed.blocks import Block, BlockTransformer, Fault, Outputs
@@ -58,7 +58,8 @@ class Skipper:
     def _find_stand_in(self, transformer: BlockTransformer) -> Block:
         """Finds a good sample. It is the same one whatever the seed and the blocks are."""
         dataset = self._prepared.dataset
-        tries = Permutation(len(dataset), 0).take(0, 0, min(len(dataset), _STAND_IN_TRIES))
+        size = index_count(dataset)
+        tries = Permutation(size, 0).take(0, 0, min(size, _STAND_IN_TRIES))
         context = ReadContext(0, 0, np.zeros(1, np.int64), self._watch)
         for indices in tries.reshape(-1, 1):
             samples = dataset._read_samples(indices, self._prepared.needed, context)

@@ -21,6 +21,8 @@ def _stream_identity(plan: LoadPlan) -> State:
         "dataset_check": plan.fingerprint.check,
         "dataset_recipe": list(plan.fingerprint.recipe),
         "repeat": False,
+        "runs": None,
+        "weights": None,
         **plan.batching.order.identity(),
         "seed": plan.seed,
         "outputs": sorted(graph.names),

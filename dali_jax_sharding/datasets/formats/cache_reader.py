@@ -108,6 +108,9 @@ class _RaggedColumn:
             for offset, *shape in self._index[indices].tolist()
         ], {}
 
+    def lengths(self) -> np.ndarray:
+        return self._index[:, 1].copy()
+
 
 class _TextColumn:
     """A field of strings, or of lists of them. Each sample is stored as the bytes of its JSON."""

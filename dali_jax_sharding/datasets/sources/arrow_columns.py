@@ -209,6 +209,15 @@ class ArrowColumn:
         chunks = np.searchsorted(self._starts, stored, side="right") - 1
         return chunks, stored - self._starts[chunks]
 
+    def lengths(self) -> np.ndarray:
+        lengths = np.empty(self._starts[-1], np.int64)
+        for i in range(len(self._arrays)):
+            chunk, own = self._chunk(i), lengths[self._starts[i] : self._starts[i + 1]]
+            own[:] = np.diff(chunk.offsets[0])
+            if chunk.nulls is not None:
+                own[chunk.nulls] = -1
+        return lengths if self._mapping is None else lengths[self._mapping]
+
     def python_values(self, indices: np.ndarray) -> list[Any]:
         """Reads rows as Python values, with None for a null. This is slow, but takes any type."""
         found = []

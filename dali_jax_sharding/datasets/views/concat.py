@@ -1,6 +1,7 @@
 """`concat`: datasets one after another."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,11 +16,18 @@ from dali_jax_sharding.datasets.contract import (
     Traits,
 )
 from dali_jax_sharding.datasets.dataset import Dataset
+from dali_jax_sharding.datasets.views.subset import Subset
 
 
 class Concatenation(Dataset):
+    """The samples of several datasets, one dataset after another."""
+
     def __init__(self, parts: Sequence[Dataset]) -> None:
         self.classes = _common_classes(parts)
+        self._lengths = list(map(len, parts))
+        # A thousand groups of one dataset are then read in one call, and not in one for each row.
+        if joined := Subset.joined(parts):
+            parts = [joined]
         self._parts = parts
         self._starts = np.cumsum([0, *map(len, parts)])
         # An empty part has no sample to show its fields, and none that could disagree.
@@ -34,6 +42,8 @@ class Concatenation(Dataset):
 
     def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
         """Reads from each part once, then puts the rows back in the order that was asked for."""
+        if len(self._parts) == 1:
+            return self._parts[0]._read_samples(indices, fields, context)
         owners = np.searchsorted(self._starts, indices, side="right") - 1
         by_part = np.argsort(owners, kind="stable")
         cuts = np.split(by_part, np.flatnonzero(np.diff(owners[by_part])) + 1)
@@ -48,25 +58,37 @@ class Concatenation(Dataset):
     def _sample_name(self, index: int) -> str:
         part = int(np.searchsorted(self._starts, index, side="right")) - 1
         name = self._parts[part]._sample_name(index - int(self._starts[part]))
-        return f"{name} of dataset {part}" if name.startswith("sample ") else name
+        ambiguous = len(self._parts) > 1 and name.startswith(("sample ", "packed row "))
+        return f"{name} of dataset {part}" if ambiguous else name
 
     def _state_fingerprint(self) -> Fingerprint:
         each = [part._state_fingerprint() for part in self._parts if len(part)]
         contents = [one.portable for one in each]
         checks = [one.check for one in each]
-        recipes = hashing.digest(self._starts.tolist(), [one.recipe for one in each])
+        recipes = hashing.digest(
+            [0, *itertools.accumulate(self._lengths)], [one.recipe for one in each]
+        )
         return Fingerprint(
             hashing.digest(contents),
             hashing.digest(checks) if any(checks) else None,
-            (f"concat of {len(self._parts)}: {recipes}",),
+            (f"concat of {len(self._lengths)}: {recipes}",),
         )
 
     def _cache_revision(self, fields: Fields) -> str:
         return hashing.digest([part._cache_revision(fields) for part in self._parts if len(part)])
 
     def _dataset_traits(self) -> Traits:
-        each = [dataclasses.astuple(part._dataset_traits()) for part in self._parts]
-        return Traits(*map(max, zip(*each, strict=True)))
+        each = [part._dataset_traits() for part in self._parts]
+        return Traits(
+            readers=max(one.readers for one in each),
+            mapped=any(one.mapped for one in each),
+            random_maps=max(one.random_maps for one in each),
+        )
+
+    def _sample_lengths(self, name: str) -> np.ndarray | None:
+        each = [part._sample_lengths(name) for part in self._parts if len(part)]
+        known = [lengths for lengths in each if lengths is not None]
+        return np.concatenate(known) if known and len(known) == len(each) else None
 
 
 def _common_classes(parts: Sequence[Dataset]) -> list[str] | None:

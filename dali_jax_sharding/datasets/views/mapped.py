@@ -1,6 +1,7 @@
 """A dataset with a user's function applied to each sample."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -22,7 +23,12 @@ class Mapped(View, SampleWise):
         super().__init__(parent)
         self._fn, self._random = fn, random
         below = parent._dataset_traits()
-        self._traits = Traits(max(below.readers, 1), True, below.random_maps + random)
+        self._traits = dataclasses.replace(
+            below,
+            readers=max(below.readers, 1),
+            mapped=True,
+            random_maps=below.random_maps + random,
+        )
         self._usual_keys: frozenset[str] | None = None
 
     def _sample_getter(self, indices: np.ndarray, context: ReadContext) -> Callable[[int], Any]:

@@ -80,6 +80,9 @@ class Typed(View):
                 except (TypeError, ValueError) as error:
                     samples.errors[row] = error
 
+    def _sample_lengths(self, name: str) -> np.ndarray | None:
+        return self._parent._sample_lengths(name)
+
     def _recipe(self) -> str:
         return f"types {sorted((name, dtype.name) for name, dtype in self._types.items())}"
 

@@ -1,0 +1,95 @@
+"""Decides which samples share each packed row, from their lengths alone.
+
+piece   a sample, or with `split=True` a part of one, that lies whole in one row
+room    the tokens that a row can still take
+
+The method is best fit, longest first: each piece goes into the row with the least room that can
+take it. A saved state depends on the plan, so it must never change.
+"""
+
+import bisect
+import dataclasses
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class PackingPlan:
+    """Row r holds the pieces from `row_starts[r]` up to `row_starts[r + 1]`, in that order."""
+
+    row_starts: np.ndarray
+    samples: np.ndarray
+    """The sample that each piece is from."""
+    parts: np.ndarray
+    """Which part of its sample each piece is. Part k begins at token `k * length`."""
+
+
+def plan_packing(lengths: np.ndarray, length: int) -> PackingPlan:
+    """Cuts samples into pieces of at most `length`, and packs them. An empty one has no piece."""
+    counts = -(-lengths // length)
+    samples = np.repeat(np.arange(len(lengths), dtype=np.min_scalar_type(len(lengths))), counts)
+    parts = np.arange(len(samples)) - np.repeat(np.cumsum(counts) - counts, counts)
+    sizes = np.minimum(lengths[samples] - parts * length, length).astype(np.min_scalar_type(length))
+    parts = parts.astype(np.min_scalar_type(counts.max()))
+    del counts
+    rows = _best_fit(sizes, length)
+    # A row is named by the piece that opened it, so sorting keeps the rough order of the dataset.
+    by_row = np.argsort(rows, kind="stable")
+    row_starts = np.concatenate([[0], np.flatnonzero(np.diff(rows[by_row])) + 1, [len(rows)]])
+    return PackingPlan(row_starts, samples[by_row], parts[by_row])
+
+
+def _best_fit(sizes: np.ndarray, length: int) -> np.ndarray:
+    """Gives each piece's row, which is named by the number of its first and longest piece.
+
+    Pieces of one size, and rows with the same room, are interchangeable. So they are placed in
+    bulk, and Python's loop runs over sizes and rooms instead of over millions of pieces.
+    """
+    rows = np.empty(len(sizes), np.int64)
+    by_size = np.argsort(sizes, kind="stable")
+    cuts = np.flatnonzero(np.diff(sizes[by_size])) + 1
+    open_rows = _OpenRows()
+    for pieces in reversed(np.split(by_size, cuts)):
+        size = int(sizes[pieces[0]])
+        while len(pieces):
+            room = open_rows.least_room(size)
+            # A row that has taken a piece has less room still, so it goes on until it is full.
+            each = min((room or length) // size, len(pieces))
+            most = len(pieces) // each
+            chosen = open_rows.take(room, most) if room else pieces[: most * each : each]
+            placed, pieces = pieces[: len(chosen) * each], pieces[len(chosen) * each :]
+            rows[placed] = chosen.repeat(each)
+            open_rows.add((room or length) - each * size, chosen)
+    return rows
+
+
+class _OpenRows:
+    """The rows that are not yet full, by their room."""
+
+    def __init__(self) -> None:
+        self._rooms: list[int] = []  # sorted
+        self._rows: dict[int, list[np.ndarray]] = {}
+
+    def least_room(self, size: int) -> int | None:
+        at = bisect.bisect_left(self._rooms, size)
+        return self._rooms[at] if at < len(self._rooms) else None
+
+    def add(self, room: int, rows: np.ndarray) -> None:
+        if room and room not in self._rows:
+            bisect.insort(self._rooms, room)
+        if room:
+            self._rows.setdefault(room, []).append(rows)
+
+    def take(self, room: int, most: int) -> np.ndarray:
+        """Removes and returns up to `most` of the rows with this room."""
+        groups = self._rows[room]
+        rows = (
+            groups.pop()
+            if len(groups[-1]) >= most
+            else np.concatenate([groups.pop() for _ in range(len(groups))])
+        )
+        if len(rows) > most:
+            groups.append(rows[most:])
+        if not groups:
+            del self._rows[room], self._rooms[bisect.bisect_left(self._rooms, room)]
+        return rows[:most]

@@ -1,0 +1,200 @@
+"""`pack`, against plain Python."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import dali_jax_sharding as djs
+from tests.helpers import epochs, rows_on
+
+
+def documents(seed, count, mean=2.5, most=10**9):
+    """Every token is a number of its own, from 1."""
+    lengths = np.random.default_rng(seed).lognormal(mean, 1, count).astype(int).clip(0, most)
+    return [
+        part.tolist() for part in np.split(np.arange(1, lengths.sum() + 1), np.cumsum(lengths))[:-1]
+    ]
+
+
+def best_fit(sizes, length):
+    """The textbook method, one piece at a time. Returns what each row holds."""
+    rows = []
+    for size in sorted(filter(None, sizes), reverse=True):
+        fitting = [i for i, used in enumerate(rows) if used + size <= length]
+        if fitting:
+            rows[max(fitting, key=rows.__getitem__)] += size
+        else:
+            rows.append(size)
+    return rows
+
+
+def stored_as(kind, columns, directory):
+    return {
+        "lists": lambda: columns,
+        "arrow": lambda: pa.concat_tables([pa.table(columns)[:7], pa.table(columns)[7:]]),
+        "cache": lambda: djs.cache(columns, None, directory),
+        "views": lambda: djs.concat(
+            [djs.as_dataset(pa.table(columns))[::-1][::-1][:9], pa.table(columns)[9:]]
+        ),
+        "map": lambda: djs.as_dataset(columns).map(dict),
+    }[kind]()
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_every_token_comes_once_with_its_segment_position_and_target(seed, tmp_path):
+    length, split = [64, 17, 1][seed % 3], seed % 2 or seed % 3 == 2
+    docs = documents(seed, 150, most=10**9 if split else length)
+    columns = {
+        "tokens": docs,
+        "loss": [[token % 3 == 0 for token in doc] for doc in docs],
+        "note": ["x"] * 150,
+    }
+    source = stored_as(["lists", "arrow", "cache", "views", "map"][seed % 5], columns, tmp_path)
+    packed = djs.pack(source, length, fields=["tokens", "loss"], split=split)
+    following = {a: b for doc in docs for a, b in zip(doc, [*doc[1:], -1])}
+    pieces, fill = [], []
+    for batch in epochs(djs.load(packed, batch_size=256, shuffle=True, sharding=rows_on(4))):
+        assert batch.keys() == {"tokens", "loss", "segment_ids", "positions", "targets", "valid"}
+        np.testing.assert_array_equal(
+            batch["loss"], (batch["tokens"] % 3 == 0) & (batch["tokens"] > 0), strict=True
+        )
+        for i in np.flatnonzero(batch["valid"]):
+            tokens, segments = batch["tokens"][i], batch["segment_ids"][i]
+            own = [tokens[segments == k].tolist() for k in range(1, segments.max() + 1)]
+            fill.append(sum(map(len, own)))
+            padding = [0] * (length - fill[-1])
+            assert tokens.tolist() == [token for piece in own for token in piece] + padding
+            assert (
+                batch["positions"][i].tolist()
+                == [k for piece in own for k in range(len(piece))] + padding
+            )
+            assert batch["targets"][i].tolist() == [following.get(token, -1) for token in tokens]
+            pieces += own
+    assert sorted(pieces) == [
+        doc[at : at + length] for doc in docs for at in range(0, len(doc), length)
+    ]
+    assert sorted(fill) == sorted(best_fit(map(len, pieces), length))
+
+
+def test_many_documents_fill_their_rows():
+    lengths = np.random.default_rng(0).lognormal(5.5, 1, 200_000).astype(int).clip(1, 2048)
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    tokens = pa.LargeListArray.from_arrays(offsets, np.zeros(offsets[-1], np.uint8))
+    packed = djs.pack(pa.table({"tokens": tokens}), 2048)
+    assert lengths.sum() / (len(packed) * 2048) > 0.998
+    assert "% full" in repr(packed) and packed[0]["tokens"].dtype == np.int32
+
+
+def test_a_state_notices_another_plan():
+    def load(docs, length=8):
+        return djs.load(djs.pack([{"tokens": doc} for doc in docs], length), batch_size=1)
+
+    state = load([[1] * 5, [1] * 3, [1] * 6]).get_state()
+    load([[2] * 5, [2] * 3, [2] * 6]).set_state(state)
+    for other in (load([[1] * 3, [1] * 5, [1] * 6]), load([[1] * 5, [1] * 3, [1] * 6], 9)):
+        with pytest.raises(ValueError, match="dataset_recipe: saved.*pack"):
+            other.set_state(state)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "error", "message"),
+    [
+        (
+            {"tokens": [[1], [1] * 5, [1] * 6]},
+            {},
+            ValueError,
+            "sample 1 has 5 tokens.*first of 2.*split=True",
+        ),
+        ({"tokens": [[1], None]}, {}, djs.DataError, "sample 1.*null"),
+        (pa.table({"tokens": [[1], None]}), {}, djs.DataError, "sample 1.*null"),
+        ([{"tokens": [1]}, None], {}, djs.DataError, "sample 1: the sample is None"),
+        (
+            pa.table({"tokens": pa.array([[]], pa.list_(pa.int8()))}),
+            {},
+            ValueError,
+            "nothing to pack",
+        ),
+        ({"tokens": ["text"]}, {}, TypeError, "list of integers in 'tokens', which is str"),
+        ({"tokens": [[0.5]]}, {}, TypeError, "list of integers"),
+        ({"ids": [[1]]}, {}, ValueError, r"no field 'tokens'.*\['ids'\]"),
+        ({"targets": [[1]]}, {"fields": ["targets"]}, ValueError, "adds a field 'targets'"),
+        (
+            {"a": [[1], [1]], "b": [[1], []]},
+            {"fields": ["a", "b"]},
+            ValueError,
+            "sample 1 has 1 values in 'a' and 0 in 'b'",
+        ),
+        (
+            djs.as_dataset({"tokens": [[1]]}).random_map(lambda s, rng: s),
+            {},
+            ValueError,
+            "random_map",
+        ),
+    ],
+)
+def test_what_cannot_be_packed(source, options, error, message):
+    with pytest.raises(error, match=message):
+        djs.pack(source, 4, **options)
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [([1], "has 1 values, and had 2"), ([1, 2**31], "2147483648 does not fit"), (None, "null")],
+)
+def test_a_sample_that_goes_bad_is_named_and_masks_only_its_row(changed, message):
+    samples = [{"tokens": [i, i]} for i in range(8)]
+    packed = djs.pack(samples, 4)
+    samples[3]["tokens"] = changed
+    with pytest.raises(
+        djs.DataError, match=rf"packed row 1 \(sample 2, sample 3\).*in sample 3.*{message}"
+    ):
+        next(djs.load(packed, batch_size=4))
+    with pytest.warns(UserWarning, match="skipped packed row 1"):
+        batch = next(djs.load(packed, batch_size=4, on_error="skip"))
+    assert batch["tokens"][batch["valid"], ::2].tolist() == [[0, 1], [4, 5], [6, 7]]
+
+
+def test_a_packed_dataset_is_an_ordinary_one(tmp_path):
+    packed = djs.pack({"tokens": documents(0, 50, most=32)}, 32)
+    train, _ = packed.split([0.5, 0.5])
+    cached = djs.cache(train, None, tmp_path)
+    np.testing.assert_array_equal(cached.column("targets"), [row["targets"] for row in train])
+
+
+def test_each_packed_document_has_the_loss_that_it_has_alone():
+    rng = np.random.default_rng(0)
+    embed, place, query, key, value, out = (
+        rng.normal(size=shape).astype("f4") / 3
+        for shape in [(20, 8), (24, 8), *[(8, 8)] * 3, (8, 20)]
+    )
+
+    def losses(xp, tokens, positions, targets, allowed):
+        x = xp.asarray(embed)[tokens] + xp.asarray(place)[positions]
+        for _ in range(2):
+            weights = xp.exp(x @ query @ (x @ key).T) * xp.tril(allowed)
+            x = xp.tanh(x + weights / weights.sum(1, keepdims=True) @ x @ value)
+        logits = x @ out
+        return xp.log(xp.exp(logits).sum(1)) - logits[xp.arange(len(x)), targets]
+
+    @jax.jit
+    @jax.vmap
+    def packed_losses(row):
+        same = row["segment_ids"][:, None] == row["segment_ids"]
+        each = losses(jnp, row["tokens"], row["positions"], row["targets"], same)
+        return jnp.where(row["targets"] >= 0, each, 0)
+
+    docs = [rng.integers(20, size=n) for n in rng.integers(2, 20, 30)]
+    alone = [
+        losses(np, d[:-1], np.arange(len(d) - 1), d[1:], np.ones((len(d) - 1,) * 2)).sum()
+        for d in docs
+    ]
+    batch = next(djs.load(djs.pack({"tokens": docs}, 24), batch_size=32, sharding=rows_on(4)))
+    each, segments = np.asarray(packed_losses(batch)), np.asarray(batch["segment_ids"])
+    together = [
+        each[i][segments[i] == k].sum()
+        for i in np.flatnonzero(batch["valid"])
+        for k in range(1, segments[i].max() + 1)
+    ]
+    np.testing.assert_allclose(sorted(together), sorted(alone), rtol=1e-4)
