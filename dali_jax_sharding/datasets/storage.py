@@ -1,8 +1,10 @@
 """Where the bytes of a dataset's files come from."""
 
 import os
+import pathlib
 import stat
-from typing import NamedTuple, Protocol
+from collections.abc import Hashable
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
@@ -29,6 +31,20 @@ class Storage(Protocol):
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
         """Reads a range of bytes, by default all. It is shorter only where the file ends."""
 
+    def open(self, path: str) -> BinaryIO:
+        """Opens a file that is too large to read at once. The result can seek."""
+
+    def is_folder(self, path: str) -> bool: ...
+
+    def identity(self, path: str) -> Hashable | None:
+        """Gives a value that all links to one file or folder share, or None if nothing is there."""
+
+    def ancestry(self, folder: str) -> set[Hashable]:
+        """Gives the identities of a folder and of all folders above it."""
+
+    def mappable(self, path: str) -> str | None:
+        """Gives the path by which a file can be memory-mapped, or None if it cannot be."""
+
 
 class LocalStorage:
     """The file system of this machine."""
@@ -51,6 +67,26 @@ class LocalStorage:
             if start:
                 file.seek(start)
             return file.read(-1 if stop is None else stop - start)
+
+    def open(self, path: str) -> BinaryIO:
+        return open(path, "rb")
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def identity(self, path: str) -> Hashable | None:
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError):
+            return None
+        return status.st_dev, status.st_ino
+
+    def ancestry(self, folder: str) -> set[Hashable]:
+        real = pathlib.Path(folder).resolve()
+        return {self.identity(str(one)) for one in (real, *real.parents)}
+
+    def mappable(self, path: str) -> str | None:
+        return path
 
 
 LOCAL: Storage = LocalStorage()

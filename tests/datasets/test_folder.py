@@ -1,7 +1,9 @@
+import hashlib
 import io
 import os
 import sys
 import unicodedata
+import warnings
 
 import numpy as np
 import pytest
@@ -109,3 +111,82 @@ def test_progress_shows_on_a_terminal_only(terminal, folder, capsys, monkeypatch
     assert capsys.readouterr().err.rpartition("\r")[2] == (
         "Listing images 37\n" if terminal else ""
     )
+
+
+def opened_quietly(root, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return djs.ImageFolder(root, **options)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "message"),
+    [
+        (range(12), "'10' gets the label 2"),
+        ([0, 1, 3], "'3' gets the label 2"),
+        ([1, 2], "'1' gets the label 0"),
+    ],
+)
+def test_numbered_folders_keep_their_labels_and_warn(numbers, message, tmp_path):
+    names = [str(number) for number in numbers]
+    make(tmp_path, *(f"{name}/0.png" for name in names))
+    with pytest.warns(UserWarning, match=f"{message}.*classes="):
+        assert djs.ImageFolder(tmp_path).classes == sorted(names)
+    chosen = opened_quietly(tmp_path, classes=[str(label) for label in range(12)])
+    assert chosen.column("label").tolist() == [int(name) for name in sorted(names)]
+
+
+@pytest.mark.parametrize("names", [["0", "1", "2"], ["00", "01"], ["2019", "2020"]])
+def test_numbered_folders_that_hold_no_surprise(names, tmp_path):
+    assert opened_quietly(make(tmp_path, *(f"{name}/0.png" for name in names))).classes == names
+
+
+def test_an_empty_class_folder_takes_no_label_and_warns(tmp_path):
+    (make(tmp_path, "a/0.png", "c/0.png") / "b").mkdir()
+    with pytest.warns(UserWarning, match=r"\['b'\].*no image.*classes="):
+        assert djs.ImageFolder(tmp_path).column("label").tolist() == [0, 1]
+    assert opened_quietly(tmp_path, classes=["a", "b", "c"]).column("label").tolist() == [0, 2]
+
+
+def test_other_extensions(tmp_path):
+    make(tmp_path, "a/0.wav", "b/1.WAV")
+    with pytest.raises(ValueError, match=r"extensions=\['.wav'\]"):
+        djs.ImageFolder(tmp_path)
+    for extensions in (".wav", ["wav"], {"*.WAV", ".flac"}):
+        assert contents(opened_quietly(tmp_path, extensions=extensions)) == [(0, "a"), (1, "b")]
+    make(tmp_path, "a/2.png", "b/3.png")
+    with pytest.warns(UserWarning, match=r"passed over 2 .*extensions=\['.wav'\]"):
+        assert len(djs.ImageFolder(tmp_path)) == 2
+    for wrong in ([], [""], [3], 3):
+        with pytest.raises(TypeError, match="extensions must be a list"):
+            djs.ImageFolder(tmp_path, extensions=wrong)
+
+
+def labels_of(dataset):
+    return djs.load(dataset, lambda s: {"label": s["label"]}, batch_size=2, shuffle=True)
+
+
+@pytest.mark.parametrize("saved_in", ["NFC", "NFD", "mixed"])
+def test_a_state_fits_a_copy_whose_names_have_another_form(saved_in, tmp_path):
+    names = ["é/ñ.png", "é/o.png", "f/ü.png", "f/v.png"]
+    for form in ("NFC", "NFD"):
+        make(tmp_path / form, *(unicodedata.normalize(form, name) for name in names))
+    make(tmp_path / "mixed", *names[:2], *(unicodedata.normalize("NFD", n) for n in names[2:]))
+    first = labels_of(djs.ImageFolder(tmp_path / saved_in))
+    next(first)
+    state, expected = first.get_state(), next(first)["label"].tolist()
+    for form in ("NFC", "NFD", "mixed"):
+        second = labels_of(djs.ImageFolder(tmp_path / form))
+        second.set_state(state)
+        assert next(second)["label"].tolist() == expected
+    other = make(tmp_path / "other", "é/n.png", *names[1:])
+    with pytest.raises(ValueError, match="dataset_contents"):
+        labels_of(djs.ImageFolder(other)).set_state(state)
+
+
+def test_the_hash_in_a_state_is_of_the_names_as_they_are_stored(tmp_path):
+    name = unicodedata.normalize("NFD", "a/é.png")
+    size = (make(tmp_path, name) / name).stat().st_size
+    expected = hashlib.blake2b(f"{name}\0{size}\0".encode() + bytes(4), digest_size=16)
+    state = labels_of(djs.ImageFolder(tmp_path)).get_state()
+    assert (state["version"], state["dataset_contents"]) == (1, expected.hexdigest())

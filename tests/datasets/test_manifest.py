@@ -1,4 +1,7 @@
+import itertools
 import tracemalloc
+import unicodedata
+import warnings
 
 import pytest
 
@@ -147,3 +150,75 @@ def test_memory_is_in_proportion_and_a_wrong_root_is_noticed(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(dataset) == rows and peak < 200 * rows
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{{"path": "{0}", "label": 1}}\n{{"path": "{2}", "label": 0}}\n', "JSON Lines.*Table"),
+        ('\n{{"path":"{0}","label":"cat"}}\n', "line 2.*JSON Lines.*Table"),
+        ("PAR1\x15\x04\x00\x00\x01", "Parquet.*Table"),
+        ("{0}\n{2}\n", "paths and no labels.*Files"),
+        ("path\n{0}\n{2}\n", "paths and no labels.*Files"),
+        ("{0},0.25\n{2},1.5\n", "line 1.*'0.25'.*Table"),
+        ("path,age\n{0},31.125\n", "line 2.*'31.125'.*Table"),
+        ("id,label\n0a1f,1\n77c2,0\n", r"Table\(path, files=\{'id'"),
+        ("id,breed\n0a1f,pug\n77c2,collie\n", r"Table\(path, files=\{'id'"),
+        ("1001,1\n1002,0\n", r"Table\(path, files=\{'id'"),
+    ],
+)
+def test_a_table_of_another_kind_is_pointed_elsewhere(text, message, read):
+    with pytest.raises(ValueError, match=message):
+        read(text)
+
+
+def test_ids_under_a_heading_for_paths_are_pointed_to_table(tmp_path):
+    path = data.write(tmp_path / "list", b"image,label\n0a1f,1\n77c2,0\n")
+    with pytest.warns(UserWarning, match=r"root=.*Table\(path, files=\{'id'"):
+        djs.Manifest(path)
+
+
+TAGS = [
+    " ".join(tags) for tags in itertools.combinations("haze primary road water rain".split(), 2)
+]
+
+
+@pytest.mark.parametrize(
+    ("labels", "warns"),
+    [
+        (["A dog runs on the beach", "Two cats sleep in a box"], True),
+        ([f"id{i}" for i in range(30)], True),
+        (TAGS[:5], True),
+        (TAGS * 10, True),
+        (["sea lion", "lion", "red fox"] * 10, False),
+        (["cat", "dog", "sea lion", "emu"], False),
+        ([str(i) for i in range(30)], False),
+    ],
+)
+def test_labels_that_are_no_classes(labels, warns, read):
+    text = "path,label\n" + "".join(f"{{0}},{label}\n" for label in labels)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = read(text)
+        read(text, classes=sorted(set(labels)))
+    assert ["Table" in str(one.message) for one in caught] == [True] * warns
+    assert [read.dataset.classes[i] for _, i in read(text, classes=sorted(set(labels)))] == labels
+    assert len(found) == len(labels)
+
+
+@pytest.mark.parametrize("written", ["NFC", "NFD"])
+def test_names_are_found_in_any_unicode_form(written, tmp_path):
+    def spelt(form, text):
+        return unicodedata.normalize(form, text)
+
+    state = None
+    for folder_form, file_form in itertools.product(["NFC", "NFD"], repeat=2):
+        root = tmp_path / f"{folder_form}-{file_form}"
+        for i, name in enumerate(["ñ.png", "한.png"]):
+            data.write(root / spelt(folder_form, "é") / spelt(file_form, name), bytes([i]))
+        path = data.write(root / "list", spelt(written, "é/ñ.png,4\né\\한.png,5\n").encode())
+        dataset = djs.Manifest(path)
+        assert [(s["data"][0], s["label"]) for s in dataset] == [(0, 4), (1, 5)]
+        batches = djs.load(dataset, batch_size=1)
+        state = state or batches.get_state()
+        batches.set_state(state)

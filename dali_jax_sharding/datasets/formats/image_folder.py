@@ -1,11 +1,12 @@
 """`ImageFolder`."""
 
+import collections
 import os
-import pathlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from dali_jax_sharding._util.progress import Progress
+from dali_jax_sharding.datasets.formats import folders
 from dali_jax_sharding.datasets.formats.labelled_files import (
     LabelledFiles,
     Listing,
@@ -23,26 +24,41 @@ class ImageFolder(LabelledFiles):
     """The images below `root`, labelled by the top-level folder that they are in.
 
     Its fields are `"data"`, the file's bytes, and `"label"`. Nested folders and symbolic links
-    are followed. Hidden folders and folders with no image take no label. Files that are passed
-    over are counted in one warning.
+    are followed. Hidden folders and folders with no image take no label. One warning counts the
+    files that are passed over, and says if the labels may not be what you expect.
 
     Args:
         root: a folder with one folder for each class.
         classes: the class names in label order. Give a validation set the training set's, so
             that a class which it lacks does not shift the others.
+        extensions: the endings of the files to read, in any case, such as `[".wav", ".flac"]`.
+            By default those of JPEG, PNG, BMP, TIFF, WebP, JPEG 2000 (`.jp2`) and PNM.
 
     Attributes:
-        classes: the class names; by default the folders' names, sorted.
+        classes: the class names; by default the folders' names, sorted as text.
+
+    Example:
+        >>> import dali_jax_sharding as djs
+        >>> train = djs.ImageFolder("train/")
+        >>> len(train), train.classes, int(train[-1]["label"])
+        (80, ['cat', 'dog'], 1)
     """
 
     classes: list[str]
 
-    def __init__(self, root: Path, *, classes: Iterable[str] | None = None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        *,
+        classes: Iterable[str] | None = None,
+        extensions: Iterable[str] | None = None,
+    ) -> None:
         root = os.path.abspath(root)
-        if not os.path.isdir(root):
+        if not LOCAL.is_folder(root):
             raise ValueError(f"{root!r} is not a folder; for a list of files use Manifest")
         given = None if classes is None else class_list(classes)
-        listing, scan = Listing(), _Scan(root)
+        endings = _EXTENSIONS if extensions is None else _checked_endings(extensions)
+        listing, scan = Listing(), _Scan(root, endings)
         owners: list[str] = []
         with Progress("Listing images") as progress:
             for folder in scan.class_folders:
@@ -54,7 +70,8 @@ class ImageFolder(LabelledFiles):
         if not owners:
             raise ValueError(
                 f"found no image in a class folder of {root!r}; expected root/class/image, "
-                f"ending in one of {' '.join(_EXTENSIONS)}"
+                f"ending in one of {' '.join(endings)}. For other endings pass "
+                f"{scan.extensions_argument()}; for files with no classes use Files"
             )
         self.classes = given or list(dict.fromkeys(owners))
         label_of = {name: label for label, name in enumerate(self.classes)}
@@ -63,84 +80,88 @@ class ImageFolder(LabelledFiles):
                 f"the folders {unknown[:10]} of {root!r} are not in classes; add them to it, or "
                 "move them away"
             )
+        doubts = [] if given else list(_doubts_about_labels(scan, self.classes, root))
         if scan.passed_over:
-            warnings.warn(
+            doubts.append(
                 f"passed over {scan.passed_over} file(s) that are hidden, broken links, not "
-                f"images or not in a class folder of {root!r}, such as {scan.example!r}",
-                stacklevel=2,
+                f"images or not in a class folder of {root!r}, such as {scan.example!r}"
             )
+        if scan.other_endings:
+            doubts.append(f"to read other endings, pass {scan.extensions_argument()}")
+        if doubts:
+            warnings.warn("; ".join(doubts), stacklevel=2)
         super().__init__(root, listing, [label_of[owner] for owner in owners])
 
 
+def _checked_endings(extensions: Iterable[str]) -> tuple[str, ...]:
+    several = isinstance(extensions, Iterable) and not isinstance(extensions, str)
+    listed: list[object] = list(extensions) if several else [extensions]
+    endings = [one.lstrip("*.").lower() for one in listed if isinstance(one, str)]
+    if not listed or len(endings) < len(listed) or not all(endings):
+        raise TypeError(f"extensions must be a list such as ['.wav'], got {extensions!r:.80}")
+    return tuple(f".{ending}" for ending in endings)
+
+
+def _doubts_about_labels(scan: "_Scan", classes: Sequence[str], root: str) -> Iterator[str]:
+    """Finds labels that a user may not expect. They stay, since trained models depend on them."""
+    labelled = set(classes)
+    if empty := [one.name for one in scan.class_folders if class_name(one.name) not in labelled]:
+        yield (
+            f"the folders {empty[:10]} of {root!r} have no image and take no label, which lowers "
+            "the labels of later classes; to fix the labels, list the classes in classes="
+        )
+    if all(name.isascii() and name.isdigit() for name in classes):
+        numbers = [int(name) for name in classes]
+        wrong = [label for label, number in enumerate(numbers) if number != label]
+        # Numbers that begin far from 0 and keep their order, such as years, are only names.
+        if wrong and (min(numbers) <= 1 or numbers != sorted(numbers)):
+            yield (
+                f"the class folders of {root!r} are numbered in the order of their names as text, "
+                f"so {classes[wrong[0]]!r} gets the label {wrong[0]}; to choose the labels, list "
+                f"the names in classes=, such as {sorted(classes, key=int)!r:.60}"
+            )
+
+
 class _Scan:
-    """Walks the class folders, in an order that does not depend on the file system."""
+    """Finds the class folders and their images, and counts the files that it passes over."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, endings: tuple[str, ...]) -> None:
+        self._endings = endings
         self.passed_over, self.example = 0, ""
-        self.class_folders = []
-        for entry in _entries(root):
-            if not _is_folder(entry):
+        self.other_endings = collections.Counter[str]()
+        found = []
+        for entry in folders.entries(root):
+            if not folders.is_folder(entry):
                 self._pass_over(entry.name)
-            elif not _is_hidden(entry):
-                self.class_folders.append(entry)
-        plain = {_identity(one.path) for one in self.class_folders if not one.is_symlink()}
-        self.class_folders = [  # a link such as `latest` is no second class
-            one
-            for one in self.class_folders
-            if not one.is_symlink() or _identity(one.path) not in plain
+            elif not folders.is_hidden(entry):
+                found.append((entry, LOCAL.identity(entry.path)))
+        # A link to another class, such as `latest`, is no class, and nor is a link up the tree.
+        above = LOCAL.ancestry(root)
+        plain = {identity for entry, identity in found if not entry.is_symlink()}
+        self.class_folders = [
+            entry
+            for entry, identity in found
+            if identity not in above and not (entry.is_symlink() and identity in plain)
         ]
-        real = pathlib.Path(root).resolve()
-        self._above = {_identity(folder) for folder in (real, *real.parents)}
-        self._classes = {_identity(folder.path) for folder in self.class_folders}
+        self._fences = above | {identity for _, identity in found}
 
-    def images(self, folder: os.DirEntry[str]) -> Iterator[tuple[str, FileStatus]]:
+    def images(self, folder: folders.Entry) -> Iterator[tuple[str, FileStatus]]:
         """Yields a class's images. A link up the tree or to a class is not followed."""
-        if _identity(folder.path) in self._above:
-            return
-        pending, seen = [(folder.path, folder.name)], set()
-        while pending:
-            path, relative = pending.pop()
-            below = []
-            for entry in _entries(path):
-                name = f"{relative}/{entry.name}"
-                if _is_folder(entry):
-                    identity = _identity(entry.path)
-                    known = identity in seen or identity in self._above or identity in self._classes
-                    if not known and not _is_hidden(entry):
-                        seen.add(identity)
-                        below.append((entry.path, name))
-                elif status := _image_status(entry):
-                    yield name, status
-                else:
-                    self._pass_over(name)
-            pending += reversed(below)
+        for below, entry in folders.walk(folder.path, self._fences):
+            name, hidden = f"{folder.name}/{below}", folders.is_hidden(entry)
+            wanted = entry.name.lower().endswith(self._endings)
+            if wanted and not hidden and (status := LOCAL.status(entry.path)):
+                yield name, status
+                continue
+            self._pass_over(name)
+            if not wanted and not hidden and (ending := os.path.splitext(name)[1]):
+                self.other_endings[ending.lower()] += 1
+
+    def extensions_argument(self) -> str:
+        """Shows `extensions=` with the commonest endings that were passed over."""
+        common = [ending for ending, _ in self.other_endings.most_common(3)]
+        return f"extensions={common}" if common else "extensions="
 
     def _pass_over(self, name: str) -> None:
         self.passed_over += 1
         self.example = self.example or name
-
-
-def _entries(path: str) -> list[os.DirEntry[str]]:
-    return sorted(LOCAL.list(path), key=lambda entry: class_name(entry.name))
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_dev, status.st_ino
-
-
-def _is_hidden(entry: os.DirEntry[str]) -> bool:
-    return entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir")
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # a link to itself
-        return False
-
-
-def _image_status(entry: os.DirEntry[str]) -> FileStatus | None:
-    if _is_hidden(entry) or not entry.name.lower().endswith(_EXTENSIONS):
-        return None
-    return LOCAL.status(entry.path)

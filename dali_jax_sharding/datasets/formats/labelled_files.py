@@ -1,11 +1,12 @@
 """What `ImageFolder` and `Manifest` share: a list of files, each with a label."""
 
 import array
+import functools
 import hashlib
 import os
 import unicodedata
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -20,37 +21,57 @@ from dali_jax_sharding.datasets.contract import (
     Traits,
 )
 from dali_jax_sharding.datasets.dataset import Dataset
+from dali_jax_sharding.datasets.formats.file_names import in_form
 from dali_jax_sharding.datasets.storage import FILE_READERS, FileStatus, read_sample_file
 from dali_jax_sharding.placement import buffers
 
 
 class Listing:
-    """Collects files, with the hashes that later tell whether they have changed."""
+    """Files in order, with the sizes and times that later tell whether they have changed."""
 
     def __init__(self) -> None:
         self.names: list[str] = []
-        self.contents = hashlib.blake2b(digest_size=16)
-        self.times = array.array("q")
+        self._sizes = array.array("q")
+        self._times = array.array("q")
 
     def add(self, name: str, status: FileStatus | None) -> None:
         """Adds a file by its path below the root. A missing file has no status."""
         self.names.append(name)
-        self.contents.update(b"%b\0%d\0" % (os.fsencode(name), status.size if status else -1))
-        self.times.append(status.modified_ns if status else 0)
+        self._sizes.append(status.size if status else -1)
+        self._times.append(status.modified_ns if status else 0)
+
+    def hashes(
+        self, labels: bytes = b"", form: Literal["NFC", "NFD"] | None = None
+    ) -> tuple[str, str]:
+        """Gives one hash for states and one for caches. Both are stored, so neither may change.
+
+        The first covers the names, the sizes and the labels, which a copy on another host keeps.
+        The second also covers the times. With `form`, the names count as if they were in it.
+        """
+        hasher = hashlib.blake2b(digest_size=16)
+        for name, size in zip(self.names, self._sizes, strict=True):
+            hasher.update(b"%b\0%d\0" % (in_form(form, name) if form else os.fsencode(name), size))
+        hasher.update(labels)
+        contents = hasher.hexdigest()
+        hasher.update(self._times)
+        return contents, hasher.hexdigest()
 
 
 class LabelledFiles(Dataset):
     """A dataset with the fields `"data"`, a file's bytes, and `"label"`, an int32 scalar."""
 
     def __init__(self, root: str, listing: Listing, labels: Any) -> None:
-        self._root, self._names = root, listing.names
+        self._root, self._listed_files, self._names = root, listing, listing.names
         self._labels = np.asarray(labels, "<i4")
-        contents = listing.contents.copy()
-        contents.update(self._labels.tobytes())
-        # Copying a dataset to another host keeps its names, sizes and labels, but not its times.
-        self._fingerprint = contents.hexdigest()
-        contents.update(listing.times)
-        self._revision = contents.hexdigest()
+
+    @functools.cached_property
+    def _fingerprint_and_revision(self) -> tuple[Fingerprint, str]:
+        listing, labels = self._listed_files, self._labels.tobytes()
+        contents, revision = listing.hashes(labels)
+        if all(map(str.isascii, self._names)):
+            return Fingerprint(contents), revision
+        aliases = listing.hashes(labels, "NFC")[0], listing.hashes(labels, "NFD")[0]
+        return Fingerprint(contents, aliases=aliases), revision
 
     def __len__(self) -> int:
         return len(self._names)
@@ -84,10 +105,10 @@ class LabelledFiles(Dataset):
         return samples
 
     def _state_fingerprint(self) -> Fingerprint:
-        return Fingerprint(self._fingerprint)
+        return self._fingerprint_and_revision[0]
 
     def _cache_revision(self, fields: Fields) -> str:
-        return self._revision
+        return self._fingerprint_and_revision[1]
 
     def _dataset_traits(self) -> Traits:
         return Traits(readers=FILE_READERS)
@@ -97,7 +118,7 @@ class LabelledFiles(Dataset):
 
 
 def class_name(text: str) -> str:
-    """Composes accents, which macOS stores apart from their letters."""
+    """Gives a name in Unicode's NFC form, so that "é" is one class however a system stores it."""
     return unicodedata.normalize("NFC", text)
 
 

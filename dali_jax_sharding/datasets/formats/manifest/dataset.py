@@ -3,7 +3,6 @@
 import array
 import functools
 import os
-import sys
 import warnings
 from collections.abc import Iterable
 
@@ -11,14 +10,17 @@ import numpy as np
 
 from dali_jax_sharding._util import arguments
 from dali_jax_sharding._util.progress import Progress
+from dali_jax_sharding.datasets.formats.file_names import FileFinder
 from dali_jax_sharding.datasets.formats.labelled_files import (
     LabelledFiles,
     Listing,
     class_list,
 )
-from dali_jax_sharding.datasets.formats.manifest import guessing, labels
-from dali_jax_sharding.datasets.formats.manifest.text_lines import LineError, read_lines
-from dali_jax_sharding.datasets.storage import LOCAL, FileStatus, Path
+from dali_jax_sharding.datasets.formats.manifest import guessing, labels, other_tables
+from dali_jax_sharding.datasets.formats.text.cells import has_extension
+from dali_jax_sharding.datasets.formats.text.lines import LineError, read_lines
+from dali_jax_sharding.datasets.formats.text.options import TextOptions
+from dali_jax_sharding.datasets.storage import LOCAL, Path
 
 
 class Manifest(LabelledFiles):
@@ -27,7 +29,7 @@ class Manifest(LabelledFiles):
     Its fields are `"data"`, the file's bytes, and `"label"`. The encoding, the delimiter, a title,
     a header and the two columns are found from the file. Where that is ambiguous, the error gives
     the line and the argument that settles it. A line may have 65,536 characters, and an integer
-    label may be from 0 to 9,999,999.
+    label may be from 0 to 9,999,999. For any other kind of label, or several, use `Table`.
 
     Args:
         path: the manifest.
@@ -39,6 +41,14 @@ class Manifest(LabelledFiles):
         header: whether the table's first row names its columns.
         path_column: the name of the column with the paths, or its index from 0.
         label_column: the same for the labels.
+
+    Example:
+        >>> import pathlib, dali_jax_sharding as djs
+        >>> text = "file;class\\ndog/0.jpg;dog\\ncat/0.jpg;cat\\n"
+        >>> _ = pathlib.Path("labels.csv").write_text(text)
+        >>> pets = djs.Manifest("labels.csv", root="train/")
+        >>> pets.classes, pets.column("label").tolist()
+        (['cat', 'dog'], [1, 0])
     """
 
     def __init__(
@@ -56,31 +66,41 @@ class Manifest(LabelledFiles):
     ) -> None:
         path = os.path.abspath(path)
         self._root = os.path.dirname(path) if root is None else os.path.abspath(root)
-        if not os.path.isfile(path):
+        if LOCAL.status(path) is None:
             raise ValueError(f"{path!r} is not a file; for class folders use ImageFolder")
-        if not os.path.isdir(self._root):
+        if not LOCAL.is_folder(self._root):
             raise ValueError(f"root={self._root!r} is not a folder")
-        if delimiter is not None and not (isinstance(delimiter, str) and len(delimiter) == 1):
-            raise ValueError(f"delimiter must be one character, got {delimiter!r}")
-        try:
-            "".encode(encoding or "utf-8")
-        except LookupError:
-            raise ValueError(
-                f"encoding={encoding!r} is not a text encoding that Python knows"
-            ) from None
+        options = TextOptions.checked(delimiter, encoding, skip_rows, header)
         hints = guessing.Hints(
             delimiter,
-            None if skip_rows is None else arguments.integer("skip_rows", skip_rows, least=0),
+            options.skip_rows,
             header,
             _column("path_column", path_column),
             _column("label_column", label_column),
         )
         given = None if classes is None else class_list(classes)
+        finder, itself = FileFinder(self._root), LOCAL.identity(path)
+
+        def exists(written: str) -> bool:
+            """The manifest does not count: a title often names it, and is no row for that."""
+            name, status = finder.find(written)
+            return status is not None and LOCAL.identity(os.path.join(finder.root, name)) != itself
+
         try:
-            listing, codes, first_lines = self._read(path, encoding, hints)
+            rows = guessing.entries(read_lines(path, encoding), hints, exists)
+            listing, codes, first_lines = _list_files(path, rows, finder)
             numbers, self._class_names = labels.number_labels(first_lines, given)
         except LineError as error:
-            raise ValueError(f"{path}, {error}") from None
+            message = other_tables.explain(error, path, options, exists)
+            raise ValueError(f"{path}, {message}") from None
+        names = self._class_names
+        if names and not given and (doubt := labels.doubt_about_names(names, len(codes))):
+            warnings.warn(
+                f"{path}: {doubt}, such as {max(names, key=len)!r:.80}, and each becomes a class. "
+                "For captions or tags use Table(path, files=['the column of paths']), which keeps "
+                "them as text; if they are classes, list them in classes=",
+                stacklevel=2,
+            )
         super().__init__(self._root, listing, np.array(numbers, np.int32)[codes])
 
     @functools.cached_property
@@ -88,46 +108,40 @@ class Manifest(LabelledFiles):
         """The class names. For integer labels they are "0" up to the highest label."""
         return self._class_names or [str(label) for label in range(self._labels.max() + 1)]
 
-    def _read(
-        self, path: str, encoding: str | None, hints: guessing.Hints
-    ) -> tuple[Listing, np.ndarray, dict[str, int]]:
-        """Returns the files, each one's index into the distinct labels, and those labels."""
-        listing, codes, found = Listing(), array.array("i"), 0
-        code_of: dict[str, int] = {}
-        first_lines: dict[str, int] = {}
 
-        def exists(name: str) -> bool:  # a title may well name the manifest itself
-            name, status = self._find(name)
-            return status is not None and not os.path.samefile(os.path.join(self._root, name), path)
+def _list_files(
+    path: str, rows: Iterable[tuple[int, str, str]], finder: FileFinder
+) -> tuple[Listing, np.ndarray, dict[str, int]]:
+    """Looks up the file of each row.
 
-        rows = guessing.entries(read_lines(path, encoding), hints, exists)
-        with Progress("Reading manifest") as progress:
-            for line, written, label in rows:
-                name, status = self._find(written)
-                if status is None and found and not guessing.has_extension(name):
-                    raise LineError(line, f"{name!r:.200} is not a file; mend or remove the row")
-                found += status is not None
-                listing.add(name, status)
-                codes.append(code_of.setdefault(label, len(code_of)))
-                first_lines.setdefault(label, line)
-                progress.advance()
-        if not codes:
-            raise ValueError(f"{path} lists no file; each row needs a path and a label")
-        if not found:
-            warnings.warn(
-                f"none of the files in {path} is in {self._root!r}; pass root= with their folder",
-                stacklevel=3,
-            )
-        return listing, np.asarray(codes), first_lines
-
-    def _find(self, written: str) -> tuple[str, FileStatus | None]:
-        """Looks for a file as it is written, then with a Windows path's backslashes turned."""
-        if not written.isascii() and sys.getfilesystemencoding() == "ascii":
-            written = os.fsdecode(written.encode())  # a job's locale may be unset; names are UTF-8
-        for name in dict.fromkeys((written, written.replace("\\", "/"))):
-            if status := LOCAL.status(os.path.join(self._root, name)):
-                return name, status
-        return name, None
+    Returns:
+        The files; for each of them, the index of its label among the distinct labels; and those
+        labels, each with the first line that has it.
+    """
+    listing, codes, found = Listing(), array.array("i"), 0
+    code_of: dict[str, int] = {}
+    first_lines: dict[str, int] = {}
+    with Progress("Reading manifest") as progress:
+        for line, written, label in rows:
+            name, status = finder.find(written)
+            # A missing file is only a bad sample, but a row such as "Total,120" is no sample.
+            if status is None and found and not has_extension(name):
+                raise LineError(line, f"{name!r:.200} is not a file; mend or remove the row")
+            found += status is not None
+            listing.add(name, status)
+            codes.append(code_of.setdefault(label, len(code_of)))
+            first_lines.setdefault(label, line)
+            progress.advance()
+    if not codes:
+        raise ValueError(f"{path} lists no file; each row needs a path and a label")
+    if not found:
+        hint = "" if has_extension(listing.names[0]) else f", or {other_tables.IDS_HINT}"
+        warnings.warn(
+            f"none of the files in {path} is in {finder.root!r}; pass root= with their "
+            f"folder{hint}",
+            stacklevel=3,
+        )
+    return listing, np.asarray(codes), first_lines
 
 
 def _column(argument: str, column: guessing.Column) -> guessing.Column:

@@ -1,22 +1,26 @@
 """Finds the table in a manifest's lines: its delimiter, its header and its two columns."""
 
-import csv
 import dataclasses
+import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from dali_jax_sharding.datasets.formats.manifest.text_lines import LineError
+from dali_jax_sharding.datasets.formats.text.cells import (
+    SAMPLE_LINES,
+    Row,
+    extension,
+    has_extension,
+    split_rows,
+    too_wide,
+    used_width,
+)
+from dali_jax_sharding.datasets.formats.text.lines import LineError
 
 Column = int | str | None
-Row = tuple[int, list[str]]
-"""A line's number, and its cells."""
 
-_SAMPLE_LINES = 100
 _DELIMITERS = ("\t", ";", ",", " ")
-_EXTENSION = re.compile(r"[^.\s]\.(?![0-9]+$)[A-Za-z0-9]{2,5}$|\s\.[A-Za-z]{3,4}$")
 _MEDIA = "jpg jpeg png bmp tif tiff webp gif jp2 ppm pgm wav flac ogg mp3 mp4 npy".split()
-_PATH_AND_LABEL = re.compile(r'\s*(?:"(.+)"|(\S.*?))[ \t]+(\S+)\s*')
 _PATH_NAMES = (
     "path filepath imagepath imgpath audiopath relativepath file filename imagefile fname "
     "image img imagename audio wav"
@@ -26,7 +30,7 @@ _LABEL_NAMES = "label labels class classname classid labelid labelname target ca
 
 @dataclasses.dataclass(frozen=True)
 class Hints:
-    """`Manifest`'s arguments that settle what a file leaves open."""
+    """`Manifest`'s arguments about the file's layout. None means that it is to be guessed."""
 
     delimiter: str | None
     skip_rows: int | None
@@ -40,84 +44,53 @@ def entries(
 ) -> Iterator[tuple[int, str, str]]:
     """Yields the line number, path and label of each row."""
     skipped = sum(1 for _ in itertools.islice(lines, hints.skip_rows or 0))
-    sample = list(itertools.islice(lines, _SAMPLE_LINES))
+    sample = list(itertools.islice(lines, SAMPLE_LINES))
     sniffer = _Sniffer(hints, exists)
     delimiter = hints.delimiter or sniffer.delimiter(sample, skipped)
-    rows = _rows(itertools.chain(sample, lines), delimiter, skipped)
+    check = functools.partial(_refuse_swallowed_rows, delimiter)
+    rows = split_rows(itertools.chain(sample, lines), delimiter, skipped, check)
     rows = (row for row in rows if not sniffer.is_comment(row[1]))
-    top = list(itertools.islice(rows, _SAMPLE_LINES))
+    top = list(itertools.islice(rows, SAMPLE_LINES))
     if not top:
         return
     header, start = sniffer.start(top)
     if start == len(top):
         return
     path_at, label_at = sniffer.columns(header, top[start:])
-    width = len(header[1]) if header else _filled(top[start][1])
+    width = len(header[1]) if header else used_width(top[start][1])
     for number, cells in itertools.chain(top[start:], rows):
-        if header and cells == header[1]:  # files that were joined end to end
+        if header and cells == header[1]:  # the header comes again where files were joined
             continue
         if len(cells) <= max(path_at, label_at) or not cells[path_at] or not cells[label_at]:
             raise LineError(
                 number, f"{cells!r:.200} lacks a path or a label; mend the row, or pass delimiter="
             )
         if len(cells) > width and any(cells[width:]):
-            raise LineError(
-                number,
-                f"{cells!r:.200} has more than the table's {width} columns; put quotes around a "
-                f"value that holds {delimiter!r}, or pass delimiter=",
-            )
+            raise too_wide(number, cells, width, delimiter)
         yield number, cells[path_at], cells[label_at]
 
 
-def has_extension(cell: str) -> bool:
-    return bool(_EXTENSION.search(cell))
+def _refuse_swallowed_rows(delimiter: str, number: int, cells: list[str], _: list[str]) -> None:
+    """Refuses a quoted value whose further lines look like rows, with a delimiter and a file name.
 
-
-def _extension(cell: str) -> str:
-    return cell.rpartition(".")[2].lower()
-
-
-def _rows(lines: Iterable[str], delimiter: str, skipped: int) -> Iterator[Row]:
-    """Yields the rows that are not blank."""
-    if delimiter == " ":  # DALI's form: the label is the last word, and the path may hold spaces
-        for number, line in enumerate(lines, skipped + 1):
-            if line.strip():
-                match = _PATH_AND_LABEL.fullmatch(" ".join(line.rsplit(None, 1)))
-                yield number, [match[1] or match[2], match[3]] if match else [line.strip()]
-        return
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    number = skipped + 1
-    try:
-        for cells in reader:
-            if skipped + reader.line_num > number:
-                _refuse_swallowed_rows(number, cells, delimiter)
-            cells = [cell.strip() for cell in cells]
-            if any(cells):
-                yield number, cells
-            number = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise LineError(number, f"{error}; is a quote left open?") from None
-
-
-def _refuse_swallowed_rows(number: int, cells: Sequence[str], delimiter: str) -> None:
-    """A value may span lines, but one that holds further rows comes from a stray quote."""
+    A value may span lines, but such a one comes from a quote that was never closed.
+    """
     for cell in cells:
         for line in cell.split("\n")[1:]:
             if delimiter in line and any(map(has_extension, line.split(delimiter))):
                 raise LineError(number, "a quote is left open and takes in the next rows; close it")
 
 
-def _filled(cells: Sequence[str]) -> int:
-    """Counts the cells up to the last that is not empty."""
-    return max(i for i, cell in enumerate(cells) if cell) + 1
-
-
 def _key(name: str) -> str:
+    """Reduces a heading to its letters and digits, so that "File Name" is "filename"."""
     return re.sub(r"[\W_]", "", name).lower()
 
 
 def _named(cells: Sequence[str], given: Column, usual: Sequence[str]) -> list[int]:
-    """Lists the columns whose heading is the given name, or else one of the usual ones."""
+    """Lists the columns whose heading is the given name, or else one of the usual ones.
+
+    The first of the usual names wins over the others: "label" beside "category" is the label.
+    """
     if isinstance(given, str):
         exact = [i for i, cell in enumerate(cells) if cell == given]
         return exact or [i for i, cell in enumerate(cells) if cell.lower() == given.lower()]
@@ -127,22 +100,31 @@ def _named(cells: Sequence[str], given: Column, usual: Sequence[str]) -> list[in
 
 
 class _Sniffer:
-    """Judges the first rows. Wherever two readings are left, it raises rather than choose."""
+    """Works out the layout from the first rows. If two layouts fit, it raises and does not pick."""
 
     def __init__(self, hints: Hints, exists: Callable[[str], bool]) -> None:
         self._hints, self._exists = hints, exists
-        self._extensions: set[str] = set()  # of the files that exist, once `start` has seen some
+        # The endings of the listed files that exist. `start` fills this in.
+        self._extensions: set[str] = set()
 
     def _is_path(self, cell: str) -> bool:
-        """A missing file counts if its type is likely; `file.name` in a header is no path."""
-        likely = not self._extensions or _extension(cell) in {*self._extensions, *_MEDIA}
+        """Says whether a cell names a file, which may be missing.
+
+        A missing one must end as the existing files do, or as media files do. Otherwise a heading
+        such as `file.name` would be taken for a path.
+        """
+        likely = not self._extensions or extension(cell) in {*self._extensions, *_MEDIA}
         return bool(cell) and ((likely and has_extension(cell)) or self._exists(cell))
 
     def _is_data(self, cells: Sequence[str]) -> bool:
         return len(cells) > 1 and any(map(self._is_path, cells))
 
     def is_comment(self, cells: Sequence[str]) -> bool:
-        """A row that was commented out. A header may begin with "#" too, and so may a file."""
+        """Says whether a row was commented out with "#".
+
+        It must name a file, since a header may begin with "#" too. A row whose first cell is an
+        existing file, such as `#1.jpg`, is no comment.
+        """
         first = cells[0]
         return (
             first.startswith("#")
@@ -152,6 +134,7 @@ class _Sniffer:
         )
 
     def _is_header(self, cells: Sequence[str]) -> bool:
+        """A header names both columns; or it names one, and is neither data nor a long title."""
         hints = self._hints
         path = _named(cells, hints.path_column, _PATH_NAMES)
         label = _named(cells, hints.label_column, _LABEL_NAMES)
@@ -162,19 +145,24 @@ class _Sniffer:
         )
 
     def delimiter(self, sample: Sequence[str], skipped: int) -> str:
+        """Tries each delimiter, and picks the one that turns up the most existing files.
+
+        A tie goes to the one that gives the most cells that look like file names, then to one
+        that gives a header, and then to the tab.
+        """
         scores = {}
         for delimiter in _DELIMITERS:
             rows = [
                 cells
                 for line in sample
-                for _, cells in _rows([line.rstrip("\n")], delimiter, 0)
+                for _, cells in split_rows([line.rstrip("\n")], delimiter, 0)
                 if len(cells) > 1
             ]
             scores[delimiter] = (
                 sum(any(map(self._exists, filter(None, cells))) for cells in rows),
                 sum(any(map(has_extension, cells)) for cells in rows),
                 delimiter != " " and any(map(self._is_header, rows)),
-                delimiter == "\t" and bool(rows),  # the last-word rule splits at tabs too
+                delimiter == "\t" and bool(rows),  # " " splits at tabs too, and so ties
             )
         best = [one for one in _DELIMITERS if scores[one] == max(scores.values())]
         first = next((i for i, line in enumerate(sample, skipped + 1) if line.strip()), None)
@@ -190,10 +178,11 @@ class _Sniffer:
         """Returns the header, if there is one, and the index of the first row of data."""
         hints = self._hints
         self._extensions = {
-            _extension(c) for _, cells in top for c in cells if c and self._exists(c)
+            extension(c) for _, cells in top for c in cells if c and self._exists(c)
         }
         if hints.skip_rows is not None and hints.header is not None:
             return (top[0], 1) if hints.header else (None, 0)
+        # A header with known names is looked for above the first row that has an existing file.
         real = (i for i, row in enumerate(top) if any(map(self._exists, filter(None, row[1]))))
         first_real = next(real, len(top))
         named = [i for i in range(first_real) if self._is_header(top[i][1])]
@@ -214,8 +203,10 @@ class _Sniffer:
             )
         if first == 0:
             return (top[0], 1) if hints.header else (None, 0)
+        # The row above the data has no known names. It is a header if it is as wide as the data,
+        # and a title if it is narrower. With numbers where the data has them, it may be data too.
         (number, above), below = top[first - 1], top[first][1]
-        as_wide = _filled(above) >= _filled(below)
+        as_wide = used_width(above) >= used_width(below)
         numbers = any(a.isdigit() and b.isdigit() for a, b in zip(above, below, strict=False))
         if any(map(self._is_path, above)):
             raise LineError(
@@ -231,12 +222,14 @@ class _Sniffer:
         return (top[first - 1] if as_wide or hints.header else None), first
 
     def columns(self, header: Row | None, data: Sequence[Row]) -> tuple[int, int]:
+        """Returns the indices of the column of paths and the column of labels."""
         hints, (number, first) = self._hints, data[0]
         titles = header[1] if header else []
         used = sorted({i for _, cells in data for i, cell in enumerate(cells) if cell})
-        used = [i for i in used if i < (len(titles) or _filled(first))]
+        used = [i for i in used if i < (len(titles) or used_width(first))]
 
         def choose(role: str, given: Column, usual: Sequence[str], others: list[int]) -> int:
+            """Goes by the argument, else by the heading, else by the only one of `others`."""
             if isinstance(given, int):
                 return given
             found = _named(titles, given, usual)

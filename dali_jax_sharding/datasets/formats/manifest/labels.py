@@ -5,19 +5,29 @@ import re
 from collections.abc import Mapping, Sequence
 
 from dali_jax_sharding.datasets.formats.labelled_files import class_name
-from dali_jax_sharding.datasets.formats.manifest.text_lines import LineError
+from dali_jax_sharding.datasets.formats.text.lines import LineError
 
 HIGHEST_LABEL = 9_999_999
 
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]{1,4})?")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
 _NAME_THEM = "if the labels are names, list them in classes="
+_USE_TABLE = "for a number to predict, use Table(path, files=['the column of paths'])"
 
 
 def number_labels(
     first_lines: Mapping[str, int], classes: Sequence[str] | None
 ) -> tuple[list[int], list[str] | None]:
-    """Numbers distinct labels, given with their first lines. Returns any class names too."""
+    """Turns each distinct label into an integer.
+
+    Args:
+        first_lines: each label as it is written, with the first line that has it, for errors.
+        classes: the class names that the user gave, if any.
+
+    Returns:
+        The integers, in the order of `first_lines`; and the class names, or None if the labels
+        are plain numbers.
+    """
     names = {text: class_name(text) for text in first_lines}
     numeric = [text for text in first_lines if _NUMBER.fullmatch(text)]
     if classes is not None:
@@ -25,7 +35,8 @@ def number_labels(
         unknown = [text for text in first_lines if names[text] not in index]
         if not unknown:
             return [index[name] for name in names.values()], list(classes)
-        # Numbers are indices into `classes`, unless the classes are themselves named by numbers.
+        # Some labels are not names in `classes`, so they may be indices into it. That would be a
+        # guess if the classes are named by other numbers, as in ["1", "10", "2"].
         by_name = any(name != str(i) and _NUMBER.fullmatch(name) for name, i in index.items())
         if by_name or len(numeric) < len(first_lines):
             text = next((text for text in unknown if not _NUMBER.fullmatch(text)), unknown[0])
@@ -52,16 +63,33 @@ def number_labels(
     return number_labels(first_lines, sorted(spelling.values()))
 
 
+def doubt_about_names(names: Sequence[str], rows: int) -> str | None:
+    """Says why labels look like captions, ids or sets of tags, if they do. Those are no classes."""
+    words = [re.findall(r"[^\s,;|]+", name) for name in names]
+    mean_words = sum(map(len, words)) / len(names)
+    # In a short list every class may well come once, so there the labels must also be wordy.
+    telling = rows >= 20 or (rows >= 4 and mean_words >= 2) or (rows >= 2 and mean_words >= 4)
+    if telling and len(names) >= 0.8 * rows:
+        return f"its {rows:,} rows have {len(names):,} different labels"
+    vocabulary = {word for label in words for word in label}
+    if len(names) >= 8 and len(names) > len(vocabulary):
+        return f"its {len(names):,} labels are combinations of only {len(vocabulary):,} words"
+    return None
+
+
 def _integer(text: str, line: int, highest: int) -> int:
+    """Reads a whole number, also as spreadsheets and NumPy write one: `3.0`, `3,0` or `3e+00`."""
     if _THOUSANDS.fullmatch(text):
         raise LineError(
             line,
             f"the label {text!r} could have a decimal point or a thousands separator; write it "
-            f"without one, or {_NAME_THEM}",
+            f"without one, or {_NAME_THEM}; {_USE_TABLE}",
         )
     value = decimal.Decimal(text.replace(",", "."))
     if not 0 <= value <= highest or value != value.to_integral_value():
         raise LineError(
-            line, f"the label {text!r:.80} is not an integer from 0 to {highest:,}; {_NAME_THEM}"
+            line,
+            f"the label {text!r:.80} is not an integer from 0 to {highest:,}; {_USE_TABLE}; "
+            f"{_NAME_THEM}",
         )
     return int(value)

@@ -1,8 +1,11 @@
 """Reads a text file of unknown encoding, line by line."""
 
 import codecs
+import io
 import re
 from collections.abc import Iterator
+
+from dali_jax_sharding.datasets.storage import LOCAL
 
 LONGEST_LINE = 65_536
 
@@ -16,26 +19,29 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
 class LineError(ValueError):
-    """A fault at one line of a manifest."""
+    """A fault at one line of a text file."""
 
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(f"line {line}: {problem}")
 
 
-def read_lines(path: str, encoding: str | None) -> Iterator[str]:
-    """Yields the lines. With no encoding given: UTF-16 or UTF-32, UTF-8, or else Windows-1252."""
+def read_lines(path: str, encoding: str | None, longest: int = LONGEST_LINE) -> Iterator[str]:
+    """Yields the lines, each ending in a plain newline and without a byte-order mark.
+
+    With no encoding given, the first bytes show whether it is UTF-16 or UTF-32. Otherwise it is
+    UTF-8, or Windows-1252 if it is not valid UTF-8. `longest` keeps a large file that has no line
+    breaks from filling the memory.
+    """
     chosen = encoding or _wide_encoding(path)
     first_seen: dict[str, int] = {}
     number = 0
     errors = "strict" if chosen else "surrogateescape"
-    with open(path, encoding=chosen or "utf-8", errors=errors) as file:
+    with io.TextIOWrapper(LOCAL.open(path), chosen or "utf-8", errors) as file:
         try:
-            while line := file.readline(LONGEST_LINE + 1):
+            while line := file.readline(longest + 1):
                 number += 1
-                if len(line) > LONGEST_LINE and not line.endswith("\n"):
-                    raise LineError(
-                        number, f"it has over {LONGEST_LINE:,} characters; is this a manifest?"
-                    )
+                if len(line) > longest and not line.endswith("\n"):
+                    raise LineError(number, f"it has over {longest:,} characters; is this a table?")
                 if "\0" in line:
                     raise LineError(number, "it is not text; save it as CSV, or pass encoding=")
                 if not line.isascii():
@@ -49,8 +55,8 @@ def read_lines(path: str, encoding: str | None) -> Iterator[str]:
 
 
 def _wide_encoding(path: str) -> str | None:
-    with open(path, "rb") as file:
-        start = file.read(256)
+    """Recognises UTF-16 and UTF-32 by their marks, and UTF-16 also by its many zero bytes."""
+    start = LOCAL.read(path, 0, 256)
     for mark, encoding in _MARKS:
         if start.startswith(mark):
             return encoding
@@ -61,6 +67,10 @@ def _wide_encoding(path: str) -> str | None:
 
 
 def _decode(line: str, number: int, first_seen: dict[str, int]) -> str:
+    """Reads a line that is not UTF-8 as Windows-1252, and refuses a file that has both kinds.
+
+    `first_seen` holds the first line of each kind so far.
+    """
     legacy = bool(_NOT_UTF8.search(line))
     first_seen.setdefault("Windows-1252" if legacy else "UTF-8", number)
     if len(first_seen) > 1:

@@ -1,0 +1,58 @@
+"""Recognises files that are given to `Manifest` but are for `Table` or `Files`.
+
+This runs only after a file has been refused, so it never changes how a manifest is read.
+"""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable
+
+from dali_jax_sharding.datasets.formats.text import cells
+from dali_jax_sharding.datasets.formats.text.lines import LineError, read_lines
+from dali_jax_sharding.datasets.formats.text.options import TextOptions
+from dali_jax_sharding.datasets.storage import LOCAL
+
+IDS_HINT = (
+    "if a column holds ids, which become paths with a folder or an ending added, use "
+    "Table(path, files={'id': 'train/{}.jpg'})"
+)
+_USE_TABLE = "which Manifest does not read; use Table(path, files=['the column of paths'])"
+_DELIMITER = re.compile(r"[\t;,|]")
+
+
+def explain(
+    error: LineError, path: str, options: TextOptions, exists: Callable[[str], bool]
+) -> str:
+    """Gives the error's message, or a better one if the file is no manifest at all."""
+    if LOCAL.read(path, 0, 6).startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        return f"line 1: this is a Parquet or Arrow file, {_USE_TABLE}"
+    skipped, top = options.skip_rows or 0, []
+    with contextlib.suppress(LineError):
+        numbered = enumerate(read_lines(path, options.encoding), 1)
+        for number, line in itertools.islice(numbered, skipped, skipped + cells.SAMPLE_LINES):
+            if line.strip():
+                top.append((number, line.strip()))
+    if not top:
+        return str(error)
+    number, first = top[0]
+    if re.match(r'(\[\s*)?\{\s*("|$)|\[$', first):
+        return f"line {number}: this is JSON or JSON Lines, {_USE_TABLE}"
+
+    def is_path(cell: str) -> bool:
+        cell = cell.strip(' "')
+        return bool(cell) and (cells.has_extension(cell) or exists(cell))
+
+    def has_path(line: str) -> bool:
+        return any(map(is_path, (*_DELIMITER.split(line), *line.split())))
+
+    headed = len(top) > 1 and not has_path(first)
+    rows = [line for _, line in top[headed:]]
+    if all(is_path(line) and not _DELIMITER.search(line) for line in rows):
+        return (
+            f"line {number}: the rows have paths and no labels; for files without labels use "
+            "Files(paths), or Table(path, files=[...]) to keep this list's order"
+        )
+    if not any(map(has_path, rows)):
+        return f"{error}. No row has a file name: {IDS_HINT}"
+    return str(error)

@@ -1,0 +1,32 @@
+"""The arguments with which a user settles how a text file is read."""
+
+import dataclasses
+from typing import Self
+
+from dali_jax_sharding._util import arguments
+
+
+@dataclasses.dataclass(frozen=True)
+class TextOptions:
+    """None means that the answer is to be found from the file."""
+
+    delimiter: str | None
+    encoding: str | None
+    skip_rows: int | None
+    header: bool | None
+
+    @classmethod
+    def checked(
+        cls, delimiter: str | None, encoding: str | None, skip_rows: int | None, header: bool | None
+    ) -> Self:
+        if delimiter is not None and not (isinstance(delimiter, str) and len(delimiter) == 1):
+            raise ValueError(f"delimiter must be one character, got {delimiter!r}")
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(
+                f"encoding={encoding!r} is not a text encoding that Python knows"
+            ) from None
+        if skip_rows is not None:
+            skip_rows = arguments.integer("skip_rows", skip_rows, least=0)
+        return cls(delimiter, encoding, skip_rows, header)
