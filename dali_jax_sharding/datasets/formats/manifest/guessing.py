@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from dali_jax_sharding.datasets.formats.text.cells import (
+    MEDIA_ENDINGS,
     SAMPLE_LINES,
     Row,
     extension,
@@ -20,7 +21,6 @@ from dali_jax_sharding.datasets.formats.text.lines import LineError
 Column = int | str | None
 
 _DELIMITERS = ("\t", ";", ",", " ")
-_MEDIA = "jpg jpeg png bmp tif tiff webp gif jp2 ppm pgm wav flac ogg mp3 mp4 npy".split()
 _PATH_NAMES = (
     "path filepath imagepath imgpath audiopath relativepath file filename imagefile fname "
     "image img imagename audio wav"
@@ -113,7 +113,7 @@ class _Sniffer:
         A missing one must end as the existing files do, or as media files do. Otherwise a heading
         such as `file.name` would be taken for a path.
         """
-        likely = not self._extensions or extension(cell) in {*self._extensions, *_MEDIA}
+        likely = not self._extensions or extension(cell) in {*self._extensions, *MEDIA_ENDINGS}
         return bool(cell) and ((likely and has_extension(cell)) or self._exists(cell))
 
     def _is_data(self, cells: Sequence[str]) -> bool:

@@ -16,6 +16,8 @@ QuoteCheck = Callable[[int, list[str], list[str]], None]
 SAMPLE_LINES = 100
 """How many lines at the top of a file are used to work out its layout."""
 
+MEDIA_ENDINGS = "jpg jpeg png bmp tif tiff webp gif jp2 ppm pgm wav flac ogg mp3 mp4 npy".split()
+
 # A dot and two to five letters or digits end the cell. They are not all digits, as in "3.14".
 _EXTENSION = re.compile(r"[^.\s]\.(?![0-9]+$)[A-Za-z0-9]{2,5}$|\s\.[A-Za-z]{3,4}$")
 _PATH_AND_LABEL = re.compile(r'\s*(?:"(.+)"|(\S.*?))[ \t]+(\S+)\s*')

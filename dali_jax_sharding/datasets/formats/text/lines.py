@@ -23,6 +23,7 @@ class LineError(ValueError):
 
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(f"line {line}: {problem}")
+        self.line = line
 
 
 def read_lines(path: str, encoding: str | None, longest: int = LONGEST_LINE) -> Iterator[str]:

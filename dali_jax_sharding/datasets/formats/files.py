@@ -1,0 +1,93 @@
+"""`Files`."""
+
+import functools
+import os
+
+import numpy as np
+
+from dali_jax_sharding._util.progress import Progress
+from dali_jax_sharding.datasets.columns import whole_samples
+from dali_jax_sharding.datasets.contract import (
+    WHOLE,
+    Field,
+    Fields,
+    Fingerprint,
+    ReadContext,
+    Samples,
+    Traits,
+)
+from dali_jax_sharding.datasets.dataset import Dataset
+from dali_jax_sharding.datasets.formats.labelled_files import Listing
+from dali_jax_sharding.datasets.formats.paths import Paths, expand
+from dali_jax_sharding.datasets.storage import FILE_READERS, LOCAL, read_sample_file
+
+
+class Files(Dataset):
+    """Files with no labels, such as photos to predict on. The one field is `"data"`, their bytes.
+
+    `name(i)` is the path of sample i. A list keeps its order, and the files of a folder or a
+    pattern are sorted by path. Hidden files are left out unless they are named.
+
+    Args:
+        paths: a file; a folder, which stands for all files below it; a pattern such as
+            `"photos/**/*.{jpg,png}"` or `"frames/{0000..1023}.png"`; or a list of any of these.
+
+    Example:
+        >>> import os, dali_jax_sharding as djs
+        >>> photos = djs.Files("train/*/{0..4}.jpg")
+        >>> len(photos), os.path.relpath(photos.name(5))
+        (10, 'train/dog/0.jpg')
+    """
+
+    def __init__(self, paths: Paths) -> None:
+        found = expand(paths, enter_folders=True)
+        holders = list({os.path.dirname(path) for path in found})
+        # Names are kept from the deepest folder that holds them all, so that it can be moved.
+        self._common_folder = os.path.join(os.path.commonpath(holders), "")
+        self._listed_files = Listing()
+        with Progress("Listing files", len(found)) as progress:
+            for path in found:
+                self._listed_files.add(path[len(self._common_folder) :], LOCAL.status(path))
+                progress.advance()
+
+    def __len__(self) -> int:
+        return self._stored_length()
+
+    def _stored_length(self) -> int:
+        return len(self._listed_files.names)
+
+    def _sample_name(self, index: int) -> str:
+        return self._common_folder + self._listed_files.names[index]
+
+    def _sample_fields(self) -> Fields:
+        return {"data": Field(np.dtype(np.uint8), ("data",), 1)}
+
+    def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
+        if fields is WHOLE:
+            return whole_samples(self, indices, context)
+        if not fields:
+            return Samples({})
+        listed = indices.tolist()
+        data, errors = context.watch.each(
+            lambda row: read_sample_file(self._sample_name(listed[row])),
+            listed,
+            self._sample_name,
+            user_code=False,
+        )
+        return Samples({"data": data}, errors)
+
+    @functools.cached_property
+    def _contents_and_revision(self) -> tuple[str, str]:
+        return self._listed_files.hashes(form="NFC")
+
+    def _state_fingerprint(self) -> Fingerprint:
+        return Fingerprint(self._contents_and_revision[0], recipe=("Files",))
+
+    def _cache_revision(self, fields: Fields) -> str:
+        return self._contents_and_revision[1]
+
+    def _dataset_traits(self) -> Traits:
+        return Traits(readers=FILE_READERS)
+
+    def _origin_in_repr(self) -> str:
+        return f" in {os.path.dirname(self._common_folder)!r}"

@@ -1,0 +1,1 @@
+"""`Table`. Only `dataset.py` and `request.py` can be imported without pyarrow."""

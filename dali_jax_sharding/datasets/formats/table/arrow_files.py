@@ -1,0 +1,120 @@
+"""Opens Arrow and Parquet files as memory-mapped tables."""
+
+import contextlib
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dali_jax_sharding.datasets.formats import user_cache
+from dali_jax_sharding.datasets.formats.table import conversion
+from dali_jax_sharding.datasets.formats.table.conversion import Batches
+from dali_jax_sharding.datasets.formats.table.part import Part
+from dali_jax_sharding.datasets.formats.table.request import Request
+from dali_jax_sharding.datasets.formats.table.source_file import SourceFile
+from dali_jax_sharding.datasets.storage import LOCAL
+
+_BATCH_BYTES = 2**24
+_MOST_ROWS = 2**16
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+
+def read(source: SourceFile, request: Request) -> Part:
+    """Maps a file in place if its rows can be read from there, and converts it otherwise."""
+    # A stream has no footer. Cut between two batches, it would just seem to have fewer rows.
+    end = max(source.status.size - len(_END_OF_STREAM), 0)
+    if source.kind == "arrow stream" and LOCAL.read(source.path, end) != _END_OF_STREAM:
+        raise ValueError(
+            f"{source.path} has no mark at its end, so it is cut short, or its writer was not "
+            "closed; fetch it or write it again"
+        )
+    if source.kind != "parquet" and (table := _in_place(source)) is not None:
+        return Part(source.path, table, in_place=True)
+    cache_dir = request.cache_dir or user_cache.default_folder("tables")
+    return Part(source.path, conversion.converted(source, cache_dir, lambda: _decoded(source)))
+
+
+@contextlib.contextmanager
+def _blaming(source: SourceFile) -> Iterator[None]:
+    """Arrow's errors do not name the file, and it reports some damage as an `OSError`."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise ValueError(
+            f"cannot read {source.path} ({error}); if it is cut short or damaged, fetch it or "
+            "write it again"
+        ) from error
+
+
+def _in_place(source: SourceFile) -> pa.Table | None:
+    """Gives None for a compressed file, which Arrow would unpack into memory."""
+    path = LOCAL.mappable(source.path)
+    if path is None:
+        return None
+    with _blaming(source):
+        whole = conversion.mapped(path)
+        schema, batches = _ipc_batches(pa.BufferReader(whole), source)
+        kept = []
+        for batch in batches:
+            buffers = (one for column in batch.columns for one in column.buffers() if one)
+            if not all(0 <= one.address - whole.address < whole.size for one in buffers):
+                return None
+            kept.append(batch)
+        return pa.Table.from_batches(kept, schema)
+
+
+def _ipc_batches(file: object, source: SourceFile) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    if source.kind == "arrow stream":
+        stream = pa.ipc.open_stream(file)
+        return stream.schema, map(_validated, stream)
+    reader = pa.ipc.open_file(file)
+    return reader.schema, map(_validated, map(reader.get_batch, range(reader.num_record_batches)))
+
+
+def _validated(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Checks the offsets, since a wrong one would have Arrow read outside the file and crash.
+
+    Text is checked as bytes. Checking its encoding would read all of a large corpus.
+    """
+    as_bytes = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
+    batch.validate()
+    for column in batch.columns:
+        plain = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+        (column.view(as_bytes[column.type]) if plain else column).validate(full=True)
+    return batch
+
+
+@contextlib.contextmanager
+def _decoded(source: SourceFile) -> Iterator[Batches]:
+    """Opens a file for reading a batch at a time."""
+
+    def blamed(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        with _blaming(source):
+            yield from batches
+
+    with LOCAL.open(source.path) as file:
+        with _blaming(source):
+            if source.kind == "parquet":
+                parquet = pq.ParquetFile(
+                    file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+                )
+                schema, rows = parquet.schema_arrow, parquet.metadata.num_rows
+                batches = _parquet_batches(parquet)
+            else:
+                (schema, batches), rows = _ipc_batches(file, source), None
+        yield Batches(schema, rows, blamed(batches))
+
+
+def _parquet_batches(parquet: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+    """Reads about 16 MB at a time, however large a row or a row group is."""
+    for group in range(parquet.num_row_groups):
+        described = parquet.metadata.row_group(group)
+        if not described.num_rows:
+            continue
+        # The stated size counts a repeated value once, so the first rows are measured too.
+        first = next(parquet.iter_batches(8, [group], use_threads=False))
+        row_bytes = max(
+            described.total_byte_size / described.num_rows, first.nbytes / len(first), 1
+        )
+        rows = min(max(int(_BATCH_BYTES / row_bytes), 1), _MOST_ROWS)
+        yield from parquet.iter_batches(rows, [group], use_threads=False)

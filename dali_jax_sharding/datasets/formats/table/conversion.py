@@ -1,0 +1,135 @@
+"""Keeps a memory-mappable copy of a file that cannot be read by row.
+
+Each copy is a folder, `djs-table-<hash>`. docs/files.md specifies the format.
+
+rows.arrow    an uncompressed Arrow IPC stream
+header.json   the version, and what shows that `rows.arrow` is still as it was written
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import pathlib
+import time
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from dali_jax_sharding._util import atomic, hashing
+from dali_jax_sharding._util.progress import Progress
+from dali_jax_sharding.datasets.formats.table.source_file import SourceFile, hash_pieces
+
+VERSION = 1
+_HEADER, _ROWS = "header.json", "rows.arrow"
+
+
+class Batches(NamedTuple):
+    """A source that is open for reading."""
+
+    schema: pa.Schema
+    rows: int | None
+    """How many rows there are, if the file says."""
+    batches: Iterator[pa.RecordBatch]
+
+
+Opener = Callable[[], contextlib.AbstractContextManager[Batches]]
+
+
+class _Unusable(Exception):
+    """Says why a copy cannot be used."""
+
+
+def mapped(path: str) -> pa.Buffer:
+    """Maps a file. The memory outlives the open file, so a thousand shards keep none open."""
+    with pa.memory_map(os.fsencode(path)) as file:
+        return file.read_buffer()
+
+
+def converted(source: SourceFile, cache_dir: pathlib.Path, open_source: Opener) -> pa.Table:
+    """Opens the copy of a source, after making it if there is none.
+
+    The name covers the source's size, time and sampled bytes, but not its folder, so hosts that
+    mount it in different places share one copy. A copy that is damaged, or from a later release,
+    may be open in another job. It is left alone, and a new one goes beside it.
+    """
+    identity = os.path.basename(source.path), source.status, source.digest
+    name, problem = f"djs-table-{hashing.digest(identity)}", None
+    for number in itertools.count(1):
+        folder = cache_dir / (name if number == 1 else f"{name}-{number}")
+        if problem and not folder.exists():
+            warnings.warn(f"{problem}; converting {source.path} again", stacklevel=1)
+        try:
+            built = atomic.build_once(folder, lambda empty: _write(empty, source, open_source))
+        except OSError as error:
+            error.add_note(f"{source.path} must be converted; cache_dir= chooses where to.")
+            raise
+        try:
+            return _open(folder)
+        except _Unusable as error:
+            problem = f"the converted table in {folder} {error}"
+            if built:
+                raise OSError(f"{problem}, though it is new; pass another cache_dir=") from None
+    raise AssertionError("the numbers never end")
+
+
+def _write(folder: pathlib.Path, source: SourceFile, open_source: Opener) -> None:
+    path, rows = folder / _ROWS, 0
+    label = f"Converting {os.path.basename(source.path)}"
+    with open_source() as opened, path.open("wb") as file:
+        with Progress(label, opened.rows) as bar, pa.ipc.new_stream(file, opened.schema) as writer:
+            for batch in opened.batches:
+                writer.write_batch(batch)
+                rows += len(batch)
+                bar.advance(len(batch))
+        file.flush()
+        os.fsync(file.fileno())
+    source.refuse_if_changed()
+    if opened.rows not in (None, rows):
+        raise ValueError(f"{source.path} is damaged: it holds {rows} of its {opened.rows} rows")
+    # The time is set back, so that any later write changes it even where clocks are coarse.
+    written = int(time.time()) - 4
+    os.utime(path, (written, written))
+    header = {
+        "version": VERSION,
+        "source": source.path,
+        "rows": rows,
+        "written": written,
+        "pieces": hash_pieces(str(path), path.stat().st_size),
+        "crc32": _checksum(path),
+    }
+    (folder / _HEADER).write_text(json.dumps(header, indent=1) + "\n", encoding="utf-8")
+
+
+def _checksum(path: pathlib.Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while piece := file.read(2**20):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
+def _open(folder: pathlib.Path) -> pa.Table:
+    """Reads all of the file only if something has written to it, or it has been copied."""
+    path = folder / _ROWS
+    try:
+        header = json.loads((folder / _HEADER).read_text(encoding="utf-8"))
+        if header["version"] != VERSION:
+            raise _Unusable(f"has version {header['version']}, and this release reads {VERSION}")
+        status, written = path.stat(), header["written"]
+        if hash_pieces(str(path), status.st_size) != header["pieces"]:
+            raise ValueError("its size or its bytes have changed")
+        if status.st_mtime != written:
+            if _checksum(path) != header["crc32"]:
+                raise ValueError("its bytes have changed")
+            with contextlib.suppress(OSError):  # this only spares the next reader the checksum
+                os.utime(path, (written, written))
+        table = pa.ipc.open_stream(mapped(str(path))).read_all()
+        if len(table) != header["rows"]:
+            raise ValueError(f"it has {len(table)} of {header['rows']} rows")
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise _Unusable(f"is damaged ({error}), and can be deleted") from None
+    return table

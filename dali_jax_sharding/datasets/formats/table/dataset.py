@@ -1,0 +1,90 @@
+"""`Table`."""
+
+import importlib
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dali_jax_sharding.datasets.contract import Fields, Fingerprint, ReadContext, Samples
+from dali_jax_sharding.datasets.formats.paths import Paths, expand
+from dali_jax_sharding.datasets.formats.table.request import Request
+from dali_jax_sharding.datasets.formats.text.options import TextOptions
+from dali_jax_sharding.datasets.storage import Path
+from dali_jax_sharding.datasets.views.typed import Typed
+from dali_jax_sharding.datasets.views.view import View
+
+
+class Table(View):
+    """The rows of CSV, TSV, JSON Lines, Parquet or Arrow files, with a field for each column.
+
+    It needs the `arrow` extra. Text files are read into memory, and each column's type is found
+    from all of its values. Where a file is ambiguous, the error gives the line and the argument
+    that settles it. Arrow files are memory-mapped. Parquet cannot be read by row, so it is
+    converted to Arrow once. An empty cell is a null, which makes its sample bad if that field is
+    used.
+
+    Args:
+        paths: a file, a pattern such as `"train-*.parquet"` or `"part-{00..63}.arrow"`, or a list
+            of them. All files must have the same columns.
+        files: the columns that hold paths. Their fields are the files' bytes. A dict gives each a
+            pattern that makes a path of a value, as in `{"id": "train/{}.jpg"}`.
+        root: the folder that those paths are relative to; by default the table's own.
+        types: the type of some columns, by dotted name: a numeric dtype, or `str`. A value that
+            the type cannot hold is a bad sample, except that floats are rounded.
+        cache_dir: where converted files are kept; by default in the user's cache folder.
+        delimiter: for CSV, one character. A space means two columns, of which the second is a
+            line's last word.
+        encoding: for CSV and JSON Lines, the name of a Python codec.
+        skip_rows: for those too, how many lines stand above the table.
+        header: for CSV, whether the first row names the columns. If not, they are "0", "1" and
+            so on.
+
+    Example:
+        >>> import pathlib, dali_jax_sharding as djs
+        >>> _ = pathlib.Path("pets.csv").write_text("id;weight;age\\n3;4,5;2\\n7;3,25;11\\n")
+        >>> pets = djs.Table("pets.csv", files={"id": "train/cat/{}.jpg"})
+        >>> pets.column("weight").tolist(), bytes(pets[0]["id"][:2])
+        ([4.5, 3.25], b'\\xff\\xd8')
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        files: Iterable[str] | Mapping[str, str] = (),
+        root: Path | None = None,
+        types: Mapping[str, DTypeLike] | None = None,
+        cache_dir: Path | None = None,
+        delimiter: str | None = None,
+        encoding: str | None = None,
+        skip_rows: int | None = None,
+        header: bool | None = None,
+    ) -> None:
+        try:
+            importlib.import_module("pyarrow")
+        except ImportError as error:
+            raise ImportError(
+                "Table needs pyarrow: install the 'arrow' extra, or pyarrow itself", name="pyarrow"
+            ) from error
+        from dali_jax_sharding.datasets.formats.table.stored_rows import StoredRows
+
+        options = TextOptions.checked(delimiter, encoding, skip_rows, header)
+        request = Request.checked(files, types, root, cache_dir, options)
+        self._stored_rows = stored = StoredRows(expand(paths), request)
+        super().__init__(Typed(stored, request.numeric) if request.numeric else stored)
+
+    def _stored_length(self) -> int:
+        return len(self._parent)
+
+    def _sample_fields(self) -> Fields:
+        return self._parent._sample_fields()
+
+    def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
+        return self._parent._read_samples(indices, fields, context)
+
+    def _state_fingerprint(self) -> Fingerprint:
+        return self._parent._state_fingerprint()
+
+    def _origin_in_repr(self) -> str:
+        return self._stored_rows._origin_in_repr()

@@ -1,0 +1,110 @@
+"""Reads the files of a table, and joins them into one Arrow table."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from dali_jax_sharding.datasets.formats.table import arrow_files, csv_reader, json_reader
+from dali_jax_sharding.datasets.formats.table.part import Part, refuse_other_columns
+from dali_jax_sharding.datasets.formats.table.request import Request
+from dali_jax_sharding.datasets.formats.table.source_file import SourceFile
+
+
+def read_all(sources: Sequence[SourceFile], request: Request) -> list[Part]:
+    """Text files that follow one another are read together, since they share their types."""
+    parts: list[Part] = []
+    for kind, group in itertools.groupby(sources, lambda source: source.kind):
+        if kind in ("csv", "json"):
+            reader = csv_reader if kind == "csv" else json_reader
+            parts += reader.read([source.path for source in group], request)
+        else:
+            parts += [arrow_files.read(source, request) for source in group]
+    for source in sources:
+        source.refuse_if_changed()
+    return parts
+
+
+def join(parts: Sequence[Part], request: Request) -> pa.Table:
+    # A file with no rows has no value that could disagree, and often no types either.
+    filled = [part for part in parts if len(part.table)]
+    if not filled:
+        raise ValueError(f"{parts[0].path} has no rows")
+    for part in filled:
+        names = part.table.column_names
+        if len(set(names)) < len(names):
+            raise ValueError(f"{part.path} has two columns of one name among {names}; rename one")
+        refuse_other_columns(filled[0], part)
+    columns = {name: _joined(name, filled, request) for name in filled[0].table.column_names}
+    return pa.table(columns)
+
+
+def _joined(name: str, parts: Sequence[Part], request: Request) -> pa.ChunkedArray:
+    """Joins one column. Its memory is copied only where a file's type is not the common one."""
+    columns = [_as_asked(name, part, request) for part in parts]
+    if len({str(column.type) for column in columns}) > 1:
+        columns = [_comparable(column) for column in columns]
+    common, first = columns[0].type, parts[0]
+    for part, column in zip(parts, columns, strict=True):
+        wider = _wider(common, column.type)
+        if wider is None:
+            raise ValueError(
+                f"column {name!r} is {common} in {first.path}, and {column.type} in {part.path}; "
+                f"write them alike, or pass types={{{name!r}: str}} to read both as text"
+            )
+        common, first = wider, first if wider == common else part
+    chunks = []
+    for part, column in zip(parts, columns, strict=True):
+        try:
+            chunks += (column if column.type == common else column.cast(common)).chunks
+        except pa.ArrowException as error:
+            raise ValueError(
+                f"column {name!r} is {common} in {first.path}, which cannot hold its values in "
+                f"{part.path} ({error}); write them alike, or pass types={{{name!r}: str}}"
+            ) from None
+    if len(chunks) > 1 and all(part.lines is not None for part in parts) and _is_number(common):
+        return pa.chunked_array([pa.concat_arrays(chunks)])  # one chunk is faster to read
+    return pa.chunked_array(chunks, common)
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind)
+
+
+def _as_asked(name: str, part: Part, request: Request) -> pa.ChunkedArray:
+    """Applies `types` where NumPy cannot do so later: to text, and to decimal numbers."""
+    column = part.table[name]
+    if name in request.numeric and pa.types.is_decimal(column.type):
+        whole = column.type.scale == 0 and request.numeric[name].kind in "iu"
+        target = pa.int64() if whole else pa.float64()
+    elif name in request.text and "string" not in str(column.type):
+        target = pa.large_string()
+    else:
+        return column
+    try:
+        return column.cast(target)
+    except pa.ArrowException as error:
+        raise ValueError(
+            f"column {name!r} of {part.path} is {column.type}, which types= cannot convert "
+            f"({error}); use map"
+        ) from None
+
+
+def _comparable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Removes the differences that are only in how the values are stored."""
+    if column.null_count == len(column):
+        return pa.chunked_array([pa.nulls(len(column))])
+    return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+
+
+def _wider(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    """Finds a type for the values of both, such as float64 for int32 and float64."""
+    if one == other:
+        return one
+    if str(one).count("binary") != str(other).count("binary") and pa.null() not in (one, other):
+        return None  # Arrow would make bytes of text
+    with contextlib.suppress(pa.ArrowException):
+        schemas = [pa.schema([("column", kind)]) for kind in (one, other)]
+        return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    return None

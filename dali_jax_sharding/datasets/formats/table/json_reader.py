@@ -1,0 +1,78 @@
+"""Reads JSON Lines files into Arrow tables."""
+
+import array
+import bisect
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dali_jax_sharding._util.progress import Progress
+from dali_jax_sharding.datasets.formats.table.json_columns import JsonColumn
+from dali_jax_sharding.datasets.formats.table.part import LONGEST_LINE, Origins, Part, in_batches
+from dali_jax_sharding.datasets.formats.table.request import Request
+from dali_jax_sharding.datasets.formats.text.lines import LineError, read_lines
+
+_ONE_A_LINE = (
+    "JSON Lines has one whole object on each line, as pandas writes with "
+    "to_json(path, orient='records', lines=True)"
+)
+
+
+def read(paths: Sequence[str], request: Request) -> list[Part]:
+    """Reads the files as one, so that each field gets one type. A missing key is a null."""
+    lines, starts = array.array("q"), list[int]()
+
+    def locate(record: int) -> str:
+        return f"{paths[bisect.bisect_right(starts, record) - 1]}, line {lines[record]}"
+
+    records = JsonColumn("", request, locate)
+    with Progress("Reading table") as progress:
+        for path in paths:
+            starts.append(len(lines))
+            try:
+                for batch in in_batches(_records(path, request), lambda record: record[1]):
+                    numbers, _, values = zip(*batch, strict=True)
+                    lines.extend(numbers)
+                    records.add(list(values), np.arange(len(lines) - len(batch), len(lines)))
+                    progress.advance(len(batch))
+            except LineError as error:
+                raise ValueError(f"{path}, {error}") from None
+    whole = records.finished()
+    if not pa.types.is_struct(whole.type):
+        raise ValueError(f"{paths[0]} has no rows with a field")
+    table = pa.Table.from_arrays(whole.flatten(), [member.name for member in whole.type])
+    return Origins(paths, np.split(np.asarray(lines), starts[1:])).cut(table)
+
+
+def _records(path: str, request: Request) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """Yields each record's line number, its length as text, and its value."""
+    decode = json.JSONDecoder().raw_decode  # `json.loads` takes twice as long on a short line
+    numbered = enumerate(read_lines(path, request.options.encoding, LONGEST_LINE), 1)
+    for number, line in itertools.islice(numbered, request.options.skip_rows, None):
+        if not (text := line.strip()):
+            continue
+        try:
+            value, end = decode(text)
+        except (ValueError, RecursionError) as error:
+            raise LineError(number, _why_invalid(text, error)) from None
+        if end < len(text):
+            raise LineError(number, f"{text[end:]!r:.80} follows the object; {_ONE_A_LINE}")
+        if not isinstance(value, dict):
+            raise LineError(number, f"{text!r:.80} is not an object; {_ONE_A_LINE}")
+        yield number, end, value
+
+
+def _why_invalid(text: str, error: Exception) -> str:
+    if text.startswith("[") or text == "{":
+        return f"{text!r:.80} begins a JSON value of many lines; {_ONE_A_LINE}"
+    if isinstance(error, json.JSONDecodeError):
+        near = text[max(error.pos - 30, 0) : error.pos + 30]
+        return (
+            f"{near!r} is not valid JSON ({error.msg}: character {error.pos + 1}); mend or remove "
+            "the line, or pass skip_rows= if it is a title"
+        )
+    return f"{text!r:.80} cannot be read ({error}); mend or remove the line"

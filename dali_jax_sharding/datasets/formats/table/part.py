@@ -1,0 +1,81 @@
+"""What reading one file of a table gives."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+LONGEST_LINE = 2**26
+"""The most characters that a line or a cell of a text file may have."""
+
+_BATCH_ROWS, _BATCH_CHARACTERS = 4096, 2**20
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    path: str
+    table: pa.Table
+    lines: np.ndarray | None = None
+    """For a text file, the line on which each row begins."""
+    in_place: bool = False
+    """The table's memory is a map of the file itself."""
+
+
+def refuse_other_columns(one: Part, other: Part) -> None:
+    """The files of a table may have their columns in any order, but must have the same ones."""
+    for has, lacks in ((one, other), (other, one)):
+        if missing := [n for n in has.table.column_names if n not in lacks.table.column_names]:
+            raise ValueError(
+                f"{has.path} has the columns {missing[:10]}, which {lacks.path} lacks; give all "
+                "files the same columns, or open a Table for each, and use map and concat"
+            )
+
+
+def in_batches(rows: Iterator[T], length: Callable[[T], int]) -> Iterator[list[T]]:
+    """Groups the rows of a text file, so that only a few are Python objects at any time.
+
+    `length` counts a row's characters. Only one row in each batch is measured, which is faster.
+    """
+    for first in rows:
+        count = min(_BATCH_CHARACTERS // max(length(first), 1), _BATCH_ROWS - 1)
+        yield [first, *itertools.islice(rows, count)]
+
+
+class Origins:
+    """Tells which file and line each row comes from, for files that follow one another."""
+
+    def __init__(self, paths: Sequence[str], lines: Sequence[np.ndarray | int]) -> None:
+        """`lines` has, for each file, the line on which each row begins, or else its row count."""
+        self.paths, self._lines = paths, lines
+        self.starts = np.cumsum([0, *(one if isinstance(one, int) else len(one) for one in lines)])
+
+    @classmethod
+    def of(cls, parts: Sequence[Part]) -> Self:
+        lines = [len(part.table) if part.lines is None else part.lines for part in parts]
+        return cls([part.path for part in parts], lines)
+
+    def file_of(self, row: int) -> int:
+        return int(np.searchsorted(self.starts, row, side="right")) - 1
+
+    def name(self, row: int) -> str:
+        """Rows count from 0 in each file, as indices do. Lines count from 1, as editors do."""
+        file = self.file_of(row)
+        own, lines = row - int(self.starts[file]), self._lines[file]
+        line = "" if isinstance(lines, int) else f" (line {lines[own]})"
+        return f"{self.paths[file]}, row {own}{line}"
+
+    def line(self, row: int) -> str:
+        file = self.file_of(row)
+        return f"{self.paths[file]}, line {np.asarray(self._lines[file])[row - self.starts[file]]}"
+
+    def cut(self, table: pa.Table) -> list[Part]:
+        """Divides a table of all the text files' rows into a part for each file."""
+        return [
+            Part(path, table.slice(start, np.size(lines)), np.asarray(lines))
+            for path, start, lines in zip(self.paths, self.starts, self._lines, strict=False)
+        ]

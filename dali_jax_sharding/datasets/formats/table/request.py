@@ -1,0 +1,93 @@
+"""`Table`'s arguments, checked."""
+
+import dataclasses
+import os
+import pathlib
+import string
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dali_jax_sharding.datasets.formats.text.options import TextOptions
+from dali_jax_sharding.datasets.storage import LOCAL, Path
+from dali_jax_sharding.datasets.views.typed import checked_types
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """How a user has asked for a table to be read. Columns go by their dotted names."""
+
+    templates: dict[str, str]
+    """For each column in `files`, the format string that makes a path of a value."""
+    numeric: dict[str, np.dtype]
+    """The columns to which `types` gives a numeric type."""
+    text: frozenset[str]
+    """The columns to which `types` gives `str`."""
+    root: str | None
+    cache_dir: pathlib.Path | None
+    options: TextOptions
+
+    @classmethod
+    def checked(
+        cls,
+        files: Iterable[str] | Mapping[str, str],
+        types: Mapping[str, DTypeLike] | None,
+        root: Path | None,
+        cache_dir: Path | None,
+        options: TextOptions,
+    ) -> Self:
+        templates = _templates(files)
+        if not isinstance(types, Mapping | None):
+            raise TypeError(f"types must be a dict from column names to types, got {types!r:.80}")
+        text = frozenset(name for name, given in (types or {}).items() if _is_text(given))
+        numeric = checked_types({n: given for n, given in (types or {}).items() if n not in text})
+        if both := sorted(templates.keys() & numeric.keys()):
+            raise ValueError(f"{both[0]!r} is in files, so it gives bytes; leave it out of types")
+        base = None if root is None else os.path.abspath(root)
+        if base is not None and not LOCAL.is_folder(base):
+            raise ValueError(f"root={base!r} is not a folder")
+        folder = None if cache_dir is None else pathlib.Path(cache_dir).absolute()
+        return cls(templates, numeric, text, base, folder, options)
+
+    def keeps_text(self, name: str) -> bool:
+        """Says whether a column is not to be read as numbers. The id "007" names `007.jpg`."""
+        return name in self.text or name in self.templates
+
+    def root_of(self, table_path: str) -> str:
+        return self.root or os.path.dirname(table_path)
+
+
+def _is_text(given: Any) -> bool:
+    try:
+        return np.dtype(given).kind in "UT"
+    except TypeError:
+        return given == "string"
+
+
+def _templates(files: Any) -> dict[str, str]:
+    if isinstance(files, str):
+        files = [files]
+    if isinstance(files, Iterable) and not isinstance(files, Mapping):
+        files = dict.fromkeys(files, "{}")
+    if not isinstance(files, Mapping) or not all(isinstance(name, str) for name in files):
+        raise TypeError(
+            "files must be a list of column names, or a dict such as {'id': 'train/{}.jpg'}; "
+            f"got {files!r:.80}"
+        )
+    return {name: _template(name, given) for name, given in files.items()}
+
+
+def _template(name: str, given: Any) -> str:
+    try:
+        template = os.fsdecode(given)
+        holes = [part[1] for part in string.Formatter().parse(template) if part[1] is not None]
+    except (TypeError, ValueError):
+        holes = []
+    if holes != [""] and set(holes) != {"0"}:
+        raise ValueError(
+            f"files gives {name!r} the pattern {given!r}, which must have one {{}} where the "
+            "column's value goes, as in 'train/{}.jpg'"
+        )
+    return template

@@ -1,0 +1,100 @@
+"""One file of a table: which format it has, and the hashes that identify it."""
+
+import dataclasses
+import hashlib
+from collections.abc import Hashable
+from typing import Literal, Self
+
+from dali_jax_sharding.datasets.formats.text.cells import extension
+from dali_jax_sharding.datasets.storage import LOCAL, FileStatus
+
+Kind = Literal["csv", "json", "parquet", "arrow file", "arrow stream"]
+
+_BINARY: dict[bytes, Kind] = {
+    b"PAR1": "parquet",
+    b"ARROW1": "arrow file",
+    b"\xff\xff\xff\xff": "arrow stream",
+}
+_REFUSED = {
+    (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): "is compressed; unpack it first",
+    (b"PK\x03\x04",): "is a zip archive or a workbook; unpack it, or save the sheet as CSV",
+    (b"\xd0\xcf\x11\xe0",): "is a workbook; save the sheet as CSV",
+    (b"FEA1",): "has version 1 of Feather; write it again with pyarrow.feather.write_feather",
+    (b"version https://git-lfs",): "is only a Git LFS pointer; fetch the data with git lfs pull",
+}
+_PIECES, _PIECE_BYTES = 16, 2**16
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceFile:
+    path: str
+    kind: Kind
+    status: FileStatus
+    identity: Hashable
+    digest: str
+    """A hash of all of a text file, and of evenly spaced pieces of any other. Copies share it."""
+
+    @classmethod
+    def at(cls, path: str) -> Self:
+        status = LOCAL.status(path)
+        if status is None:
+            raise ValueError(f"{path!r} is a broken link, or no regular file")
+        if not status.size:
+            raise ValueError(f"{path} is empty; write it again, or leave it out")
+        kind = _kind(path)
+        if kind in ("csv", "json"):
+            with LOCAL.open(path) as file:
+                hasher = hashlib.blake2b(digest_size=16)
+                while piece := file.read(2**20):
+                    hasher.update(piece)
+            digest = hasher.hexdigest()
+        else:
+            digest = hash_pieces(path, status.size)
+        return cls(path, kind, status, LOCAL.identity(path), digest)
+
+    def refuse_if_overwritten(self) -> None:
+        """Call this before reading from a map of the file, which would crash or give other rows.
+
+        A file that was deleted, or replaced by renaming, lives on for those who have it mapped.
+        """
+        if LOCAL.status(self.path) != self.status and LOCAL.identity(self.path) == self.identity:
+            raise OSError(
+                f"{self.path} was written to after Table mapped it; open it again. To update a "
+                "file that is in use, write a new one and rename it"
+            )
+
+    def refuse_if_changed(self) -> None:
+        """Call this after reading. Part of what was read could be old, and part new."""
+        if LOCAL.status(self.path) != self.status:
+            raise ValueError(f"{self.path} changed while it was read; open it once it is written")
+
+
+def hash_pieces(path: str, size: int) -> str:
+    """Hashes a megabyte at most. The pieces include the end, where Parquet has its statistics."""
+    hasher = hashlib.blake2b(str(size).encode(), digest_size=16)
+    last = max(size - _PIECE_BYTES, 0)
+    with LOCAL.open(path) as file:
+        for start in sorted({i * last // (_PIECES - 1) for i in range(_PIECES)}):
+            file.seek(start)
+            hasher.update(file.read(_PIECE_BYTES))
+    return hasher.hexdigest()
+
+
+def _kind(path: str) -> Kind:
+    """Goes by the first bytes, and by the file's ending only where those leave it open."""
+    start, ending = LOCAL.read(path, 0, 1024), extension(path)
+    for magic, kind in _BINARY.items():
+        if start.startswith(magic) and b"\0" in start:  # a CSV may have a column named PAR1
+            return kind
+    for magics, problem in _REFUSED.items():
+        if start.startswith(magics):
+            raise ValueError(f"{path} {problem}")
+    if ending in ("parquet", "arrow", "feather"):
+        raise ValueError(
+            f"{path} begins with {start[:20]!r}, which no {ending} file does; fetch it again, or "
+            "correct its ending"
+        )
+    # Without zeros and byte-order marks, the start of UTF-16 reads as that of UTF-8.
+    text = b"".join(start.translate(None, b"\0\xef\xbb\xbf\xfe\xff").split())
+    is_json = ending in ("json", "jsonl", "ndjson") or text.startswith((b'{"', b'[{"'))
+    return "json" if is_json else "csv"
