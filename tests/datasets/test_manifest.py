@@ -117,7 +117,7 @@ def test_an_ambiguous_file_names_the_line_and_the_argument(
         ("{0},1.000\n", "line 1.*thousands"),
         ('path,label,note\n{0},1,"5 inch\n{1},2,x\n{2},3,y"\n', "line 2.*quote"),
         ("{0},1\n" + "x" * 70_000, "line 2.*65,536 characters"),
-        ("PK\x03\x04\x00\x00\x01\x02\x03\x04\x05", "line 1.*not text"),
+        ("PK\x03\x04\x00\x00\x01\x02\x03\x04\x05", "line 1.*not text.*encoding=$"),
     ],
     ids=lambda value: repr(value[:24]),
 )
@@ -204,6 +204,12 @@ def test_labels_that_are_no_classes(labels, warns, read):
     assert ["Table" in str(one.message) for one in caught] == [True] * warns
     assert [read.dataset.classes[i] for _, i in read(text, classes=sorted(set(labels)))] == labels
     assert len(found) == len(labels)
+
+
+@pytest.mark.parametrize("twin", ["cat.", "ｃａｔ"])
+def test_labels_that_look_alike_stay_apart_with_a_warning(twin, read):
+    with pytest.warns(UserWarning, match=f"'cat' and '{twin}' become two classes.*classes="):
+        assert read(f"{{0}},cat\n{{1}},{twin}\n") == [(0, 0), (1, 1)]
 
 
 @pytest.mark.parametrize("written", ["NFC", "NFD"])

@@ -93,14 +93,8 @@ class Manifest(LabelledFiles):
         except LineError as error:
             message = other_tables.explain(error, path, options, exists)
             raise ValueError(f"{path}, {message}") from None
-        names = self._class_names
-        if names and not given and (doubt := labels.doubt_about_names(names, len(codes))):
-            warnings.warn(
-                f"{path}: {doubt}, such as {max(names, key=len)!r:.80}, and each becomes a class. "
-                "For captions or tags use Table(path, files=['the column of paths']), which keeps "
-                "them as text; if they are classes, list them in classes=",
-                stacklevel=2,
-            )
+        if self._class_names and not given:
+            _warn_of_doubtful_classes(path, self._class_names, len(codes))
         super().__init__(self._root, listing, np.array(numbers, np.int32)[codes])
 
     @functools.cached_property
@@ -142,6 +136,23 @@ def _list_files(
             stacklevel=3,
         )
     return listing, np.asarray(codes), first_lines
+
+
+def _warn_of_doubtful_classes(path: str, names: list[str], rows: int) -> None:
+    """These only warn, since models may have been trained with the labels as they are."""
+    if doubt := labels.doubt_about_names(names, rows):
+        warnings.warn(
+            f"{path}: {doubt}, such as {max(names, key=len)!r:.80}, and each becomes a class. For "
+            "captions or tags use Table(path, files=['the column of paths']), which keeps them as "
+            "text; if they are classes, list them in classes=",
+            stacklevel=3,
+        )
+    elif twins := labels.look_alikes(names):
+        warnings.warn(
+            f"{path}: the labels {twins[0]!r:.80} and {twins[1]!r:.80} become two classes; spell "
+            "them alike, or list both in classes=",
+            stacklevel=3,
+        )
 
 
 def _column(argument: str, column: guessing.Column) -> guessing.Column:

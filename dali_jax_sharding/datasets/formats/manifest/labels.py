@@ -2,6 +2,7 @@
 
 import decimal
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 from dali_jax_sharding.datasets.formats.labelled_files import class_name
@@ -74,6 +75,16 @@ def doubt_about_names(names: Sequence[str], rows: int) -> str | None:
     vocabulary = {word for label in words for word in label}
     if len(names) >= 8 and len(names) > len(vocabulary):
         return f"its {len(names):,} labels are combinations of only {len(vocabulary):,} words"
+    return None
+
+
+def look_alikes(names: Sequence[str]) -> tuple[str, str] | None:
+    """Finds two names that differ only by a final full stop, by spacing or by wide letters."""
+    seen: dict[str, str] = {}
+    for name in names:
+        plain = " ".join(unicodedata.normalize("NFKC", name).rstrip(".").split())
+        if seen.setdefault(plain, name) != name:
+            return seen[plain], name
     return None
 
 

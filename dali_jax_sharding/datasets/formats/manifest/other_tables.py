@@ -3,7 +3,6 @@
 This runs only after a file has been refused, so it never changes how a manifest is read.
 """
 
-import contextlib
 import itertools
 import re
 from collections.abc import Callable
@@ -28,11 +27,13 @@ def explain(
     if LOCAL.read(path, 0, 6).startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         return f"line 1: this is a Parquet or Arrow file, {_USE_TABLE}"
     skipped, top = options.skip_rows or 0, []
-    with contextlib.suppress(LineError):
+    try:
         numbered = enumerate(read_lines(path, options.encoding), 1)
         for number, line in itertools.islice(numbered, skipped, skipped + cells.SAMPLE_LINES):
             if line.strip():
                 top.append((number, line.strip()))
+    except LineError:  # it is not text, which the error already says
+        return str(error)
     if not top:
         return str(error)
     number, first = top[0]

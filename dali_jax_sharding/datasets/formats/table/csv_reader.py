@@ -122,11 +122,15 @@ class _CsvFile:
         line_numbers = [np.empty(0, np.int64)]
         data = self._data(itertools.chain(top[layout.start :], rows), layout)
         for batch in in_batches(data, lambda row: sum(map(len, row[1]))):
-            starts, records = zip(*batch, strict=True)
+            # One flat list, since keeping a list for each row would busy the garbage collector.
+            starts, flat = [], []
+            for number, cells in batch:
+                starts.append(number)
+                flat += cells
             line_numbers.append(np.array(starts))
-            for column, values in zip(chunks, zip(*records, strict=True), strict=True):
-                column.append(pa.array(values, pa.large_string()))
-            progress.advance(len(batch))
+            for i, column in enumerate(chunks):
+                column.append(pa.array(flat[i :: layout.width], pa.large_string()))
+            progress.advance(len(starts))
         columns = {}
         for i, (name, column) in enumerate(zip(names, chunks, strict=True)):
             values = pa.chunked_array(column, pa.large_string())

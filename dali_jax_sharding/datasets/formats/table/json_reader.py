@@ -35,10 +35,12 @@ def read(paths: Sequence[str], request: Request) -> list[Part]:
             starts.append(len(lines))
             try:
                 for batch in in_batches(_records(path, request), lambda record: record[1]):
-                    numbers, _, values = zip(*batch, strict=True)
-                    lines.extend(numbers)
-                    records.add(list(values), np.arange(len(lines) - len(batch), len(lines)))
-                    progress.advance(len(batch))
+                    values = []
+                    for number, _, value in batch:
+                        lines.append(number)
+                        values.append(value)
+                    records.add(values, np.arange(len(lines) - len(values), len(lines)))
+                    progress.advance(len(values))
             except LineError as error:
                 raise ValueError(f"{path}, {error}") from None
     whole = records.finished()

@@ -57,6 +57,8 @@ def _count(flags: pa.ChunkedArray) -> int:
 
 def _where(flags: pa.ChunkedArray, cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Keeps the flagged cells, and makes the others null."""
+    if _count(flags) == len(cells):
+        return cells  # this spares a copy
     return pc.if_else(flags, cells, pa.scalar(None, cells.type))
 
 
@@ -137,8 +139,12 @@ class _Column:
                 )
             self._warn_of_nulls(misfits)
             cells = _where(self._fits[mark], cells)
-        cells = pc.replace_substring_regex(cells, f"[+{_OTHER_MARK[mark]}{_GAPS}]", "")
-        return pc.replace_substring(pc.replace_substring(cells, "\u2212", "-"), ",", ".")
+        # Each replacement copies the column, and most columns need none.
+        dropped = f"[+{_OTHER_MARK[mark]}{_GAPS}]"
+        for old, new in ((dropped, ""), ("\u2212", "-"), (",", ".")):
+            if _count(pc.match_substring_regex(cells, old)):
+                cells = pc.replace_substring_regex(cells, old, new)
+        return cells
 
     def _decimal_mark(self, usual: str | None, delimiters: Collection[str]) -> str:
         """Decides whether the point or the comma is the decimal mark in this column."""
@@ -179,6 +185,8 @@ class _Column:
 
     def _floats(self, plain: pa.ChunkedArray) -> pa.Array:
         floats = plain.cast(pa.float64())
+        if not _count(pc.greater_equal(pc.abs(floats), float(EXACT_IN_FLOAT64))):
+            return floats.combine_chunks()
         overflowed = pc.and_(pc.is_inf(floats), pc.match_substring_regex(plain, "[0-9]"))
         huge = pc.and_(
             pc.greater_equal(pc.abs(floats), float(EXACT_IN_FLOAT64)),

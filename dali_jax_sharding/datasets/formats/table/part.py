@@ -36,14 +36,15 @@ def refuse_other_columns(one: Part, other: Part) -> None:
             )
 
 
-def in_batches(rows: Iterator[T], length: Callable[[T], int]) -> Iterator[list[T]]:
+def in_batches(rows: Iterator[T], length: Callable[[T], int]) -> Iterator[Iterator[T]]:
     """Groups the rows of a text file, so that only a few are Python objects at any time.
 
     `length` counts a row's characters. Only one row in each batch is measured, which is faster.
+    Each batch must be used up before the next is taken.
     """
     for first in rows:
         count = min(_BATCH_CHARACTERS // max(length(first), 1), _BATCH_ROWS - 1)
-        yield [first, *itertools.islice(rows, count)]
+        yield itertools.chain([first], itertools.islice(rows, count))
 
 
 class Origins:
