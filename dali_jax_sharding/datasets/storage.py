@@ -3,20 +3,18 @@
 import os
 import pathlib
 import stat
-from collections.abc import Hashable
-from typing import BinaryIO, NamedTuple, Protocol
+from collections.abc import Hashable, Sequence
+from typing import BinaryIO, Protocol
 
 import numpy as np
+
+from dali_jax_sharding.datasets.ranges import FileStatus as FileStatus
+from dali_jax_sharding.datasets.ranges import MappedFiles, RangeReader
 
 Path = str | os.PathLike[str]
 
 FILE_READERS = 16
 """How many files are read at once by default. They may be on a network."""
-
-
-class FileStatus(NamedTuple):
-    size: int
-    modified_ns: int
 
 
 class Storage(Protocol):
@@ -44,6 +42,9 @@ class Storage(Protocol):
 
     def mappable(self, path: str) -> str | None:
         """Gives the path by which a file can be memory-mapped, or None if it cannot be."""
+
+    def ranges(self, paths: Sequence[str], statuses: Sequence[FileStatus]) -> RangeReader:
+        """Opens files, as they were when `status` described them, for reading parts of them."""
 
 
 class LocalStorage:
@@ -87,6 +88,9 @@ class LocalStorage:
 
     def mappable(self, path: str) -> str | None:
         return path
+
+    def ranges(self, paths: Sequence[str], statuses: Sequence[FileStatus]) -> RangeReader:
+        return MappedFiles(paths, statuses)
 
 
 LOCAL: Storage = LocalStorage()

@@ -73,6 +73,11 @@ class LabelledFiles(Dataset):
         aliases = listing.hashes(labels, "NFC")[0], listing.hashes(labels, "NFD")[0]
         return Fingerprint(contents, aliases=aliases), revision
 
+    @property
+    def _fingerprint(self) -> str | None:
+        """A cache of a subclass that has its own `__getitem__` is named after this."""
+        return self._fingerprint_and_revision[0].contents
+
     def __len__(self) -> int:
         return len(self._names)
 

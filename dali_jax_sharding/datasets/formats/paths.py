@@ -7,16 +7,24 @@ import fnmatch
 import itertools
 import os
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any
 
 from dali_jax_sharding.datasets.formats import folders
 from dali_jax_sharding.datasets.formats.file_names import in_form
-from dali_jax_sharding.datasets.storage import LOCAL, Path
+from dali_jax_sharding.datasets.storage import LOCAL, Path, Storage
 
 Paths = Path | Iterable[Path]
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _BRACES = re.compile(r"\{(?:([0-9]+)\.\.([0-9]+)|([^{}]*,[^{}]*))\}")
+
+
+def locate(paths: Paths, storage_options: Mapping[str, Any] | None) -> tuple[Storage, list[str]]:
+    """Gives the storage that holds the files, and their paths there, as `expand` lists them."""
+    if storage_options:
+        raise ValueError("storage_options is for URLs, and these paths are local; leave it out")
+    return LOCAL, expand(paths)
 
 
 def expand(paths: Paths, *, enter_folders: bool = False) -> list[str]:
