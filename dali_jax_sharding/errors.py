@@ -18,5 +18,9 @@ class DataError(RuntimeError):
     """
 
 
+class StorageError(DataError):
+    """The place that holds the data has failed, or the data has changed. It is never skipped."""
+
+
 class MisfitError(DataError, ValueError):
     """A wrong argument that shows only once there is data, such as an axis that does not divide."""

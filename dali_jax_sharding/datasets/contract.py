@@ -121,6 +121,9 @@ class Traits:
 
     readers: int = 0
     """How many reads should be in flight by default. 0 is for data in memory, which never waits."""
+    remote: bool = False
+    """Some of it is in an object store. One read then has many requests in flight, and fetches
+    neighbouring samples together, so a large read is better than several small ones."""
     mapped: bool = False
     """It has a map, whose code no hash covers."""
     random_maps: int = 0

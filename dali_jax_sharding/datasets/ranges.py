@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from dali_jax_sharding.datasets.watch import Watch
-from dali_jax_sharding.errors import DataError
+from dali_jax_sharding.errors import StorageError
 
 _MOST_OPEN_FILES = 128
 
@@ -17,6 +17,7 @@ _MOST_OPEN_FILES = 128
 class FileStatus(NamedTuple):
     size: int
     modified_ns: int
+    """Only ever compare it for equality: for an object in a store, it is a hash of the ETag."""
 
 
 class RangeReader(Protocol):
@@ -24,6 +25,8 @@ class RangeReader(Protocol):
 
     readers: int
     """How many reads a dataset of these files should have in flight by default."""
+    remote: bool
+    """What such a dataset puts in its `Traits.remote`."""
 
     def read(
         self, files: np.ndarray, starts: np.ndarray, stops: np.ndarray, watch: Watch
@@ -31,7 +34,7 @@ class RangeReader(Protocol):
         """Returns read-only uint8 arrays: the bytes `starts[i]:stops[i]` of file `files[i]`.
 
         Raises:
-            DataError: if a file cannot be read, or has changed since it was listed. That is a
+            StorageError: if a file cannot be read, or has changed since it was listed. That is a
                 fault of the dataset, and never of one sample.
         """
 
@@ -39,7 +42,7 @@ class RangeReader(Protocol):
 class MappedFiles:
     """Local files as memory maps, of which a bounded number are kept open."""
 
-    readers = 0
+    readers, remote = 0, False
 
     def __init__(self, paths: Sequence[str], statuses: Sequence[FileStatus]) -> None:
         self._paths, self._statuses = paths, statuses
@@ -54,7 +57,7 @@ class MappedFiles:
                     raise changed_error(path)
                 mapping = mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ)
         except OSError as error:
-            raise DataError(f"cannot read {path}: {error}") from error
+            raise StorageError(f"cannot read {path}: {error}") from error
         return mapping, np.frombuffer(mapping, np.uint8)
 
     def whole(self, file: int) -> np.ndarray:
@@ -71,5 +74,5 @@ class MappedFiles:
         return [self.whole(file)[start:stop] for file, start, stop in ranges]
 
 
-def changed_error(path: str) -> DataError:
-    return DataError(f"{path} has changed since the dataset was opened; open the dataset again")
+def changed_error(path: str) -> StorageError:
+    return StorageError(f"{path} has changed since the dataset was opened; open the dataset again")

@@ -1,15 +1,17 @@
 """Where the bytes of a dataset's files come from."""
 
+import builtins
 import os
 import pathlib
 import stat
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import BinaryIO, Protocol
 
 import numpy as np
 
 from dali_jax_sharding.datasets.ranges import FileStatus as FileStatus
 from dali_jax_sharding.datasets.ranges import MappedFiles, RangeReader
+from dali_jax_sharding.datasets.watch import Watch
 
 Path = str | os.PathLike[str]
 
@@ -17,10 +19,47 @@ FILE_READERS = 16
 """How many files are read at once by default. They may be on a network."""
 
 
-class Storage(Protocol):
-    """What a format needs from the place that holds its files."""
+FilesRead = tuple[list[np.ndarray | None], dict[int, Exception]]
+"""The bytes of some files, and why each bad one could not be read, by its number from 0."""
 
-    def list(self, folder: str) -> list[os.DirEntry[str]]:
+
+class Entry(Protocol):
+    """A file or a folder in a listing, as `os.DirEntry` describes it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def path(self) -> str: ...
+
+    def is_dir(self) -> bool: ...
+
+    def is_file(self) -> bool: ...
+
+    def is_symlink(self) -> bool: ...
+
+
+class Storage(Protocol):
+    """What a format needs from the place that holds its files. `paths.storage_for` gives one."""
+
+    remote: bool
+    """Every question takes a round trip, so ask many at once with `look_up` and `list_ahead`."""
+    readers: int
+    """How many files a dataset should read at once by default."""
+
+    def path_of(self, given: str) -> str:
+        """Gives the absolute path for what a user wrote. It is safe to show and to store."""
+
+    def look_up(self, paths: Iterable[str]) -> None:
+        """Prepares for `status` to be asked about each of these."""
+
+    def list_ahead(self, folders: Iterable[str]) -> None:
+        """Prepares for each of these to be listed."""
+
+    def forget(self) -> None:
+        """Frees what has been looked up and listed. Later answers are fresh."""
+
+    def list(self, folder: str) -> Sequence[Entry]:
         """Lists a folder's entries, in any order."""
 
     def status(self, path: str) -> FileStatus | None:
@@ -46,11 +85,34 @@ class Storage(Protocol):
     def ranges(self, paths: Sequence[str], statuses: Sequence[FileStatus]) -> RangeReader:
         """Opens files, as they were when `status` described them, for reading parts of them."""
 
+    def read_files(
+        self, paths: builtins.list[str], statuses: np.ndarray, watch: Watch
+    ) -> FilesRead:
+        """Reads files that are one sample each.
+
+        `statuses` has a row with each file's `FileStatus`, whose time is 0 if it is not known. A
+        remote storage fills those rows in, and raises if any other file has changed or is gone.
+        """
+
 
 class LocalStorage:
     """The file system of this machine."""
 
-    def list(self, folder: str) -> list[os.DirEntry[str]]:
+    remote, readers = False, FILE_READERS
+
+    def path_of(self, given: str) -> str:
+        return os.path.abspath(given)
+
+    def look_up(self, paths: Iterable[str]) -> None:
+        pass
+
+    def list_ahead(self, folders: Iterable[str]) -> None:
+        pass
+
+    def forget(self) -> None:
+        pass
+
+    def list(self, folder: str) -> Sequence[Entry]:
         with os.scandir(folder) as entries:
             return list(entries)
 
@@ -92,13 +154,38 @@ class LocalStorage:
     def ranges(self, paths: Sequence[str], statuses: Sequence[FileStatus]) -> RangeReader:
         return MappedFiles(paths, statuses)
 
+    def read_files(
+        self, paths: builtins.list[str], statuses: np.ndarray, watch: Watch
+    ) -> FilesRead:
+        sizes = statuses[:, 0].tolist()
+        return watch.each(
+            lambda row: read_sample_file(paths[row], sizes[row]),
+            range(len(paths)),
+            paths.__getitem__,
+            user_code=False,
+        )
+
 
 LOCAL: Storage = LocalStorage()
 
 
-def read_sample_file(path: str) -> np.ndarray:
-    """Reads a file that is one sample's bytes. No decoder takes an empty one."""
-    data = LOCAL.read(path)
+def read_sample_file(path: str, size: int = 0) -> np.ndarray:
+    """Reads a local file that is one sample's bytes. `size` is what it probably has."""
+    data = b""
+    if size > 0:
+        # This takes three system calls, where a file object takes seven. Each gives up the GIL.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            data = os.read(descriptor, size + 1)
+        finally:
+            os.close(descriptor)
+    if not data or len(data) != size:
+        data = LOCAL.read(path)
     if not data:
-        raise OSError(f"the file is empty: {path!r}")
+        raise empty_error(path)
     return np.frombuffer(data, np.uint8)
+
+
+def empty_error(path: str) -> OSError:
+    """No decoder takes an empty file."""
+    return OSError(f"the file is empty: {path!r}")

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from dali_jax_sharding.errors import StorageError
+
 T = TypeVar("T")
 
 STALL_SECONDS = 10.0
@@ -20,8 +22,12 @@ class ReadCancelled(BaseException):
 class Watch:
     """Shared by all the reads of one stream, on whichever threads they run."""
 
-    def __init__(self, *, parallel_user_code: bool = False) -> None:
+    def __init__(
+        self, *, parallel_user_code: bool = False, most_requests: int | None = None
+    ) -> None:
         self.cancelled = False
+        self.most_requests = most_requests
+        """How many requests to object stores the reads may have in flight together."""
         self._user_lock = None if parallel_user_code else threading.Lock()
         # For each thread that is inside a sample: since when, how to name it, and its index.
         self._inside: dict[int, tuple[float, Callable[[int], str], int]] = {}
@@ -49,11 +55,20 @@ class Watch:
                     self._inside[thread] = time.monotonic(), name_of, index
                     try:
                         values[row] = read_row(row)
+                    except StorageError:  # users' code may read one of our datasets
+                        raise
                     except Exception as error:
                         errors[row] = error
             finally:
                 self._inside.pop(thread, None)
         return values, errors
+
+    def waits_for(self, request: tuple[float, str] | None) -> None:
+        """Notes since when this thread has waited for which file, or that it no longer does."""
+        if request is None:
+            self._inside.pop(threading.get_ident(), None)
+        else:
+            self._inside[threading.get_ident()] = request[0], lambda _: request[1], 0
 
     def stalled(self, seconds: float) -> str | None:
         """Names the sample whose read has taken longest, if that is more than `seconds`."""

@@ -46,7 +46,9 @@ class IndexedFeed(Feed[int]):
         self.names, self.blocks = prepared.graph.names, plan.blocks
         self.endless = plan.batching.order.length is None
         self.start = plan.batching.at(epoch, offset)
-        self._watch = Watch(parallel_user_code=plan.parallel_user_code)
+        self._watch = Watch(
+            parallel_user_code=plan.parallel_user_code, most_requests=max(1, plan.read_threads)
+        )
         self._stage = ReadStage(prepared.dataset, prepared.needed, plan.read_threads)
         self._skipper = Skipper(prepared, self._watch, masked=plan.masked, skip=plan.skip)
         self._transformers = [

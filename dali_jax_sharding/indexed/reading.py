@@ -16,6 +16,8 @@ from dali_jax_sharding.datasets.watch import STALL_SECONDS
 
 _PART_SECONDS = 0.005  # a shorter read is not worth handing to another thread
 _MOST_BYTES_AHEAD = 512 * 2**20
+_FEWEST_REMOTE_AHEAD, _MOST_REMOTE_AHEAD = 4, 16
+_ROWS_PER_REQUEST = 16  # as with `runs(16)`
 
 
 class PendingRead:
@@ -53,11 +55,15 @@ class ReadStage:
     A block is cut into as many parts as its reading time is worth: a fast source gets one part,
     so that threads do not fight over the GIL, and a slow one gets a part for each thread. The
     rows never depend on how it is cut.
+
+    A block of a remote dataset is not cut, since that would part neighbours that one request can
+    fetch. Its one read has many requests in flight by itself.
     """
 
     def __init__(self, dataset: Readable, fields: Fields, threads: int) -> None:
         self._dataset, self._fields, self.threads = dataset, fields, threads
         self._pool = _Pool(threads)
+        self._remote = dataset._dataset_traits().remote
         # Both are taken from the latest part. Until there is one, reading is assumed to be slow.
         self._row_seconds, self._row_bytes = _PART_SECONDS, 0.0
 
@@ -66,7 +72,7 @@ class ReadStage:
             read = functools.partial(self._dataset._read_samples, indices, self._fields, context)
             return PendingRead([], read)
         worth = math.ceil(len(indices) * self._row_seconds / _PART_SECONDS)
-        count = max(1, min(worth, self.threads, len(indices)))
+        count = 1 if self._remote else max(1, min(worth, self.threads, len(indices)))
         cuts = [
             slice(len(indices) * i // count, len(indices) * (i + 1) // count) for i in range(count)
         ]
@@ -83,7 +89,11 @@ class ReadStage:
         """Says how many batches to read ahead: enough to keep the pool busy, if memory allows."""
         if self.threads <= 1 or not self._row_bytes:
             return 1
-        wanted = 1 + math.ceil(2 * self.threads / batch_rows)
+        if self._remote:
+            wanted = math.ceil(_ROWS_PER_REQUEST * self.threads / batch_rows)
+            wanted = min(max(wanted, _FEWEST_REMOTE_AHEAD), _MOST_REMOTE_AHEAD)
+        else:
+            wanted = 1 + math.ceil(2 * self.threads / batch_rows)
         return max(1, min(wanted, int(_MOST_BYTES_AHEAD / (self._row_bytes * batch_rows))))
 
     def _read_part(self, indices: np.ndarray, context: ReadContext) -> Samples:

@@ -6,12 +6,17 @@ copying a dataset may turn one into the other.
 """
 
 import contextlib
+import itertools
 import os
+import posixpath
 import sys
 import unicodedata
+from collections.abc import Iterable
 from typing import Literal
 
-from dali_jax_sharding.datasets.storage import LOCAL, FileStatus
+from dali_jax_sharding.datasets.remote import urls
+from dali_jax_sharding.datasets.remote.failures import Refused
+from dali_jax_sharding.datasets.storage import FileStatus, Storage
 
 
 def in_form(form: Literal["NFC", "NFD"], name: str) -> bytes:
@@ -29,12 +34,52 @@ def for_this_system(written: str) -> str:
     return written
 
 
+def may_be_respelt(name: str) -> bool:
+    """Says whether `FileFinder.find` knows other spellings of a name."""
+    return "\\" in name or not name.isascii()
+
+
 class FileFinder:
     """Looks up the paths that a manifest or a table gives, below one root."""
 
-    def __init__(self, root: str) -> None:
-        self.root = root
+    def __init__(self, storage: Storage, root: str) -> None:
+        self.storage, self.root = storage, root
         self._accented: dict[str, dict[bytes, list[str]]] = {}
+
+    def lacks_root(self) -> bool:
+        """Says whether the root is surely no folder. A user may be allowed to read, not to list."""
+        try:
+            return not self.storage.is_folder(self.root)
+        except Refused:
+            return False
+
+    def name(self, written: str) -> str:
+        """Gives the name to try first. That of a URL is its path from the root, with no secret."""
+        if "://" not in written or not urls.is_url(written):
+            return for_this_system(written)
+        origin = urls.origin(written)
+        # A table must not be able to send requests, with the user's credentials, to other hosts.
+        if origin == urls.origin(self.root):
+            with contextlib.suppress(ValueError):
+                path = self.storage.path_of(written)
+                return posixpath.relpath(
+                    path[len(origin) :] or "/", self.root[len(origin) :] or "/"
+                )
+        return urls.redacted(written.partition("?")[0])
+
+    def look_up(self, names: Iterable[str]) -> None:
+        """Prepares for `find` to be asked about each of these."""
+        if self.storage.remote:
+            first = [self.name(written) for written in names]
+            tried = itertools.chain(first, (n.replace("\\", "/") for n in first if "\\" in n))
+            self.storage.look_up(os.path.join(self.root, name) for name in tried)
+
+    def exists(self, written: str) -> bool:
+        """Tries a text that may be no path at all. Some servers refuse what they do not have."""
+        try:
+            return self.find(written)[1] is not None
+        except Refused:
+            return False
 
     def find(self, written: str) -> tuple[str, FileStatus | None]:
         """Returns the file's real name and its status. A missing file has no status.
@@ -42,13 +87,13 @@ class FileFinder:
         The name is tried as it is written, then with Windows's backslashes as slashes, and then
         with its accents in whichever form the folders have them.
         """
-        written = for_this_system(written)
+        written = self.name(written)
         for name in dict.fromkeys((written, written.replace("\\", "/"))):
-            if status := LOCAL.status(os.path.join(self.root, name)):
+            if status := self.storage.status(os.path.join(self.root, name)):
                 return name, status
         if not name.isascii():
             respelt = self._respelt(name)
-            if status := LOCAL.status(os.path.join(self.root, respelt)):
+            if status := self.storage.status(os.path.join(self.root, respelt)):
                 return respelt, status
         return name, None
 
@@ -67,8 +112,10 @@ class FileFinder:
         """Lists a folder's names that are not ASCII, by their NFC form."""
         if folder not in self._accented:
             names: dict[bytes, list[str]] = {}
-            with contextlib.suppress(OSError, ValueError):  # then the file counts as missing
-                for entry in LOCAL.list(folder):
+            with contextlib.suppress(
+                OSError, ValueError, Refused
+            ):  # then the file counts as missing
+                for entry in self.storage.list(folder):
                     if not entry.name.isascii():
                         names.setdefault(in_form("NFC", entry.name), []).append(entry.name)
             self._accented[folder] = names

@@ -18,8 +18,7 @@ from dali_jax_sharding.datasets.contract import (
 )
 from dali_jax_sharding.datasets.dataset import Dataset
 from dali_jax_sharding.datasets.formats.labelled_files import Listing
-from dali_jax_sharding.datasets.formats.paths import Paths, expand
-from dali_jax_sharding.datasets.storage import FILE_READERS, LOCAL, read_sample_file
+from dali_jax_sharding.datasets.formats.paths import Paths, StorageOptions, locate
 
 
 class Files(Dataset):
@@ -31,6 +30,9 @@ class Files(Dataset):
     Args:
         paths: a file; a folder, which stands for all files below it; a pattern such as
             `"photos/**/*.{jpg,png}"` or `"frames/{0000..1023}.png"`; or a list of any of these.
+            They may be URLs.
+        storage_options: credentials and other settings for URLs, as the manual's page on object
+            stores lists them.
 
     Example:
         >>> import os, dali_jax_sharding as djs
@@ -39,16 +41,17 @@ class Files(Dataset):
         (10, 'train/dog/0.jpg')
     """
 
-    def __init__(self, paths: Paths) -> None:
-        found = expand(paths, enter_folders=True)
-        holders = list({os.path.dirname(path) for path in found})
+    def __init__(self, paths: Paths, *, storage_options: StorageOptions = None) -> None:
+        storage, found = locate(paths, storage_options, enter_folders=True)
         # Names are kept from the deepest folder that holds them all, so that it can be moved.
-        self._common_folder = os.path.join(os.path.commonpath(holders), "")
-        self._listed_files = Listing()
+        shared = os.path.commonprefix(found)  # noqa: RUF071  (commonpath would spoil a URL's //)
+        self._common_folder = shared[: shared.rfind("/") + 1]
+        self._listed_files = Listing(storage, self._common_folder)
         with Progress("Listing files", len(found)) as progress:
             for path in found:
-                self._listed_files.add(path[len(self._common_folder) :], LOCAL.status(path))
+                self._listed_files.add(path[len(self._common_folder) :], storage.status(path))
                 progress.advance()
+        storage.forget()
 
     def __len__(self) -> int:
         return self._stored_length()
@@ -57,7 +60,7 @@ class Files(Dataset):
         return len(self._listed_files.names)
 
     def _sample_name(self, index: int) -> str:
-        return self._common_folder + self._listed_files.names[index]
+        return self._listed_files.path(index)
 
     def _sample_fields(self) -> Fields:
         return {"data": Field(np.dtype(np.uint8), ("data",), 1)}
@@ -67,13 +70,7 @@ class Files(Dataset):
             return whole_samples(self, indices, context)
         if not fields:
             return Samples({})
-        listed = indices.tolist()
-        data, errors = context.watch.each(
-            lambda row: read_sample_file(self._sample_name(listed[row])),
-            listed,
-            self._sample_name,
-            user_code=False,
-        )
+        data, errors = self._listed_files.read(indices, context.watch)
         return Samples({"data": data}, errors)
 
     @functools.cached_property
@@ -87,7 +84,7 @@ class Files(Dataset):
         return self._contents_and_revision[1]
 
     def _dataset_traits(self) -> Traits:
-        return Traits(readers=FILE_READERS)
+        return self._listed_files.traits()
 
     def _origin_in_repr(self) -> str:
         return f" in {os.path.dirname(self._common_folder)!r}"

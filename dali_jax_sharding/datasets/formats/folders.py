@@ -1,17 +1,14 @@
 """Walks folders, in an order that is the same on every file system."""
 
-import os
 import unicodedata
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
-from dali_jax_sharding.datasets.storage import LOCAL
-
-Entry = os.DirEntry[str]
+from dali_jax_sharding.datasets.storage import Entry, Storage
 
 
-def entries(folder: str) -> list[Entry]:
+def entries(storage: Storage, folder: str) -> list[Entry]:
     """Lists a folder by name. A name sorts alike whichever Unicode form its accents have."""
-    return sorted(LOCAL.list(folder), key=lambda entry: unicodedata.normalize("NFC", entry.name))
+    return sorted(storage.list(folder), key=lambda entry: unicodedata.normalize("NFC", entry.name))
 
 
 def is_hidden(entry: Entry) -> bool:
@@ -26,7 +23,17 @@ def is_folder(entry: Entry) -> bool:
         return False
 
 
-def walk(folder: str, fences: Collection[Hashable]) -> Iterator[tuple[str, Entry]]:
+def list_trees_ahead(storage: Storage, folders: Sequence[str]) -> None:
+    """Has a remote storage list all that is below some folders, a whole level at a time."""
+    while folders and storage.remote:
+        storage.list_ahead(folders)
+        below = (entry for folder in folders for entry in storage.list(folder))
+        folders = [entry.path for entry in below if entry.is_dir() and not is_hidden(entry)]
+
+
+def walk(
+    storage: Storage, folder: str, fences: Collection[Hashable]
+) -> Iterator[tuple[str, Entry]]:
     """Yields all that is below a folder and is no folder itself, with its path from there.
 
     A folder's files come before those of its subfolders. Links are followed, but no folder is
@@ -36,11 +43,11 @@ def walk(folder: str, fences: Collection[Hashable]) -> Iterator[tuple[str, Entry
     while pending:
         path, prefix = pending.pop()
         below = []
-        for entry in entries(path):
+        for entry in entries(storage, path):
             if not is_folder(entry):
                 yield prefix + entry.name, entry
                 continue
-            identity = LOCAL.identity(entry.path)
+            identity = storage.identity(entry.path)
             if identity not in seen and identity not in fences and not is_hidden(entry):
                 seen.add(identity)
                 below.append((entry.path, f"{prefix}{entry.name}/"))

@@ -13,7 +13,8 @@ from dali_jax_sharding.datasets.formats.labelled_files import (
     class_list,
     class_name,
 )
-from dali_jax_sharding.datasets.storage import LOCAL, FileStatus, Path
+from dali_jax_sharding.datasets.formats.paths import StorageOptions, locate_one, refuse_unused
+from dali_jax_sharding.datasets.storage import Entry, FileStatus, Path, Storage
 
 _EXTENSIONS = tuple(
     ".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .jp2 .pnm .ppm .pgm .pbm".split()
@@ -28,11 +29,13 @@ class ImageFolder(LabelledFiles):
     files that are passed over, and says if the labels may not be what you expect.
 
     Args:
-        root: a folder with one folder for each class.
+        root: a folder with one folder for each class, or its URL in a bucket.
         classes: the class names in label order. Give a validation set the training set's, so
             that a class which it lacks does not shift the others.
         extensions: the endings of the files to read, in any case, such as `[".wav", ".flac"]`.
             By default those of JPEG, PNG, BMP, TIFF, WebP, JPEG 2000 (`.jp2`) and PNM.
+        storage_options: credentials and other settings for URLs, as the manual's page on object
+            stores lists them.
 
     Attributes:
         classes: the class names; by default the folders' names, sorted as text.
@@ -52,13 +55,15 @@ class ImageFolder(LabelledFiles):
         *,
         classes: Iterable[str] | None = None,
         extensions: Iterable[str] | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
-        root = os.path.abspath(root)
-        if not LOCAL.is_folder(root):
+        storage, root = locate_one(root, storage_options)
+        refuse_unused(storage_options, storage)
+        if not storage.is_folder(root):
             raise ValueError(f"{root!r} is not a folder; for a list of files use Manifest")
         given = None if classes is None else class_list(classes)
         endings = _EXTENSIONS if extensions is None else _checked_endings(extensions)
-        listing, scan = Listing(), _Scan(root, endings)
+        listing, scan = Listing(storage, root), _Scan(storage, root, endings)
         owners: list[str] = []
         with Progress("Listing images") as progress:
             for folder in scan.class_folders:
@@ -67,6 +72,7 @@ class ImageFolder(LabelledFiles):
                     listing.add(name, status)
                     owners.append(owner)
                     progress.advance()
+        storage.forget()
         if not owners:
             raise ValueError(
                 f"found no image in a class folder of {root!r}; expected root/class/image, "
@@ -125,18 +131,19 @@ def _doubts_about_labels(scan: "_Scan", classes: Sequence[str], root: str) -> It
 class _Scan:
     """Finds the class folders and their images, and counts the files that it passes over."""
 
-    def __init__(self, root: str, endings: tuple[str, ...]) -> None:
-        self._endings = endings
+    def __init__(self, storage: Storage, root: str, endings: tuple[str, ...]) -> None:
+        self._storage, self._endings = storage, endings
+        folders.list_trees_ahead(storage, [root])
         self.passed_over, self.example = 0, ""
         self.other_endings = collections.Counter[str]()
         found = []
-        for entry in folders.entries(root):
+        for entry in folders.entries(storage, root):
             if not folders.is_folder(entry):
                 self._pass_over(entry.name)
             elif not folders.is_hidden(entry):
-                found.append((entry, LOCAL.identity(entry.path)))
+                found.append((entry, storage.identity(entry.path)))
         # A link to another class, such as `latest`, is no class, and nor is a link up the tree.
-        above = LOCAL.ancestry(root)
+        above = storage.ancestry(root)
         plain = {identity for entry, identity in found if not entry.is_symlink()}
         self.class_folders = [
             entry
@@ -145,12 +152,12 @@ class _Scan:
         ]
         self._fences = above | {identity for _, identity in found}
 
-    def images(self, folder: folders.Entry) -> Iterator[tuple[str, FileStatus]]:
+    def images(self, folder: Entry) -> Iterator[tuple[str, FileStatus]]:
         """Yields a class's images. A link up the tree or to a class is not followed."""
-        for below, entry in folders.walk(folder.path, self._fences):
+        for below, entry in folders.walk(self._storage, folder.path, self._fences):
             name, hidden = f"{folder.name}/{below}", folders.is_hidden(entry)
             wanted = entry.name.lower().endswith(self._endings)
-            if wanted and not hidden and (status := LOCAL.status(entry.path)):
+            if wanted and not hidden and (status := self._storage.status(entry.path)):
                 yield name, status
                 continue
             self._pass_over(name)

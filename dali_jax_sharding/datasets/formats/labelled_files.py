@@ -22,14 +22,16 @@ from dali_jax_sharding.datasets.contract import (
 )
 from dali_jax_sharding.datasets.dataset import Dataset
 from dali_jax_sharding.datasets.formats.file_names import in_form
-from dali_jax_sharding.datasets.storage import FILE_READERS, FileStatus, read_sample_file
+from dali_jax_sharding.datasets.storage import FilesRead, FileStatus, Storage
+from dali_jax_sharding.datasets.watch import Watch
 from dali_jax_sharding.placement import buffers
 
 
 class Listing:
     """Files in order, with the sizes and times that later tell whether they have changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, storage: Storage, root: str) -> None:
+        self._storage, self._prefix = storage, os.path.join(root, "")
         self.names: list[str] = []
         self._sizes = array.array("q")
         self._times = array.array("q")
@@ -39,6 +41,18 @@ class Listing:
         self.names.append(name)
         self._sizes.append(status.size if status else -1)
         self._times.append(status.modified_ns if status else 0)
+
+    def path(self, index: int) -> str:
+        name = self.names[index]
+        return name if name.startswith("/") else self._prefix + name
+
+    def read(self, indices: np.ndarray, watch: Watch) -> FilesRead:
+        columns = [np.frombuffer(one, np.int64)[indices] for one in (self._sizes, self._times)]
+        paths = list(map(self.path, indices.tolist()))
+        return self._storage.read_files(paths, np.stack(columns, axis=1), watch)
+
+    def traits(self) -> Traits:
+        return Traits(readers=self._storage.readers, remote=self._storage.remote)
 
     def hashes(
         self, labels: bytes = b"", form: Literal["NFC", "NFD"] | None = None
@@ -85,7 +99,7 @@ class LabelledFiles(Dataset):
         return len(self._names)
 
     def _sample_name(self, index: int) -> str:
-        return os.path.join(self._root, self._names[index])
+        return self._listed_files.path(index)
 
     def _sample_fields(self) -> Fields:
         return {
@@ -98,13 +112,8 @@ class LabelledFiles(Dataset):
             return whole_samples(self, indices, context)
         samples = Samples({})
         if "data" in fields:
-            listed = indices.tolist()
-            samples.columns["data"], samples.errors = context.watch.each(
-                lambda row: read_sample_file(self._sample_name(listed[row])),
-                listed,
-                self._sample_name,
-                user_code=False,
-            )
+            read = self._listed_files.read(indices, context.watch)
+            samples.columns["data"], samples.errors = read
         if "label" in fields:
             samples.columns["label"] = buffers.aligned_copy(self._labels[indices])
         return samples
@@ -116,7 +125,7 @@ class LabelledFiles(Dataset):
         return self._fingerprint_and_revision[1]
 
     def _dataset_traits(self) -> Traits:
-        return Traits(readers=FILE_READERS)
+        return self._listed_files.traits()
 
     def _origin_in_repr(self) -> str:
         return f" in {self._root!r}"

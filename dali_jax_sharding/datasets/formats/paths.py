@@ -4,6 +4,7 @@ The order decides each sample's index, so it is part of what a saved state depen
 """
 
 import fnmatch
+import importlib
 import itertools
 import os
 import re
@@ -12,93 +13,176 @@ from typing import Any
 
 from dali_jax_sharding.datasets.formats import folders
 from dali_jax_sharding.datasets.formats.file_names import in_form
-from dali_jax_sharding.datasets.storage import LOCAL, Path, Storage
+from dali_jax_sharding.datasets.remote import urls
+from dali_jax_sharding.datasets.storage import LOCAL, Entry, Path, Storage
 
 Paths = Path | Iterable[Path]
+StorageOptions = Mapping[str, Any] | None
 
+_LOOKED_UP_AT_ONCE = 4096
+_URL_AS_PATH = re.compile(r"(s3|gs|az|https?):/[^/]")
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _BRACES = re.compile(r"\{(?:([0-9]+)\.\.([0-9]+)|([^{}]*,[^{}]*))\}")
 
 
-def locate(paths: Paths, storage_options: Mapping[str, Any] | None) -> tuple[Storage, list[str]]:
-    """Gives the storage that holds the files, and their paths there, as `expand` lists them."""
-    if storage_options:
+def storage_for(path: Path, storage_options: StorageOptions) -> Storage:
+    """Gives the storage that holds a path or a URL. The options apply only to a URL."""
+    if not isinstance(storage_options, Mapping | None):
+        raise TypeError(f"storage_options must be a dict, got a {type(storage_options).__name__}")
+    if not urls.is_url(path):
+        if _URL_AS_PATH.match(os.fsdecode(path)) and not os.path.exists(path):
+            raise ValueError("pathlib drops one slash of a URL's ://, so pass the URL as a str")
+        return LOCAL
+    try:
+        importlib.import_module("obstore")
+    except ImportError as error:
+        raise ImportError(
+            "URLs need obstore: install the 'remote' extra, or obstore itself", name="obstore"
+        ) from error
+    from dali_jax_sharding.datasets.remote.object_storage import ObjectStorage
+
+    return ObjectStorage(storage_options or {})
+
+
+def refuse_unused(storage_options: StorageOptions, *storages: Storage) -> None:
+    if storage_options and not any(storage.remote for storage in storages):
         raise ValueError("storage_options is for URLs, and these paths are local; leave it out")
-    return LOCAL, expand(paths)
 
 
-def expand(paths: Paths, *, enter_folders: bool = False) -> list[str]:
-    """Lists the files, by absolute path.
+def locate_one(path: Path, storage_options: StorageOptions) -> tuple[Storage, str]:
+    """Gives the storage of a file or a folder that is no pattern, and its path there."""
+    storage = storage_for(path, storage_options)
+    return storage, storage.path_of(os.fspath(path))
+
+
+def locate(
+    paths: Paths, storage_options: StorageOptions, *, enter_folders: bool = False
+) -> tuple[Storage, list[str]]:
+    """Gives the storage that holds the files, and their absolute paths there.
 
     A list keeps its order. The files of one pattern or folder are sorted by path, as text. A
-    broken link is listed too, so that whoever reads it reports it.
+    broken link is listed too, so that whoever reads it reports it. The path of a URL has none of
+    its secrets.
 
     Args:
-        paths: a path, a pattern, or a list of them. A pattern may have `*`, `?`, `[a-z]`, `**`
-            for any depth of folders, a range such as `{000..127}`, and choices such as `{a,b}`.
-            A name that exists as it is written is never taken for a pattern.
+        paths: a path, a URL, a pattern, or a list of them. A pattern may have `*`, `?`, `[a-z]`,
+            `**` for any depth of folders, a range such as `{000..127}`, and choices such as
+            `{a,b}`. A name that exists as it is written is never taken for a pattern.
+        storage_options: the user's, for URLs.
         enter_folders: whether a folder stands for all files below it. Otherwise it is an error.
 
     Raises:
         ValueError: if a path does not exist, or a pattern matches nothing.
     """
+    listed = as_list(paths)
+    if len(set(map(urls.is_url, listed))) > 1:
+        raise ValueError("paths has both URLs and local paths; open each kind apart, and concat")
+    storage = storage_for(listed[0], storage_options)
+    refuse_unused(storage_options, storage)
+    if storage.remote:
+        plain = (one for one in listed if not _BRACES.search(one))
+        storage.look_up(path for path in map(storage.path_of, plain) if not _has_wildcard(path))
+    files = []
+    for one in listed:
+        named = _named_objects(storage, one) if storage.remote else None
+        files += named or _files_of(storage, storage.path_of(one), enter_folders)
+    return storage, files
+
+
+def as_list(paths: Paths) -> list[str]:
+    """Checks a `paths` argument, without looking at any file."""
     if isinstance(paths, set | frozenset):
         raise TypeError("paths is a set, whose order differs between processes; pass sorted(paths)")
     listed = [*paths] if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
     if not listed:
         raise ValueError("paths is an empty list; give at least one file")
-    files = []
     for one in listed:
         if not isinstance(one, str | os.PathLike) or not os.fspath(one):
-            raise TypeError(f"paths must be a path, a pattern or a list of them, got {one!r:.80}")
-        files += _files_of(os.path.abspath(os.fsdecode(one)), enter_folders)
-    return files
+            shown = urls.redacted(repr(one))
+            raise TypeError(f"paths must be a path, a pattern or a list of them, got {shown:.80}")
+    return [os.fsdecode(one) for one in listed]
 
 
-def _files_of(pattern: str, enter_folders: bool) -> list[str]:
-    if LOCAL.status(pattern):
+def _has_wildcard(path: str) -> bool:
+    return "*" in path if urls.is_web(path) else bool(_WILDCARD.search(path))
+
+
+def _named_objects(storage: Storage, url: str) -> list[str] | None:
+    """Finds the objects that a URL names in full, many at a time and without listing folders.
+
+    None means that it takes a listing to tell what the URL stands for.
+    """
+    web = urls.is_web(url)
+    pattern, mark, query = url.partition("?") if web else (url, "", "")
+    choices = (storage.path_of(choice + mark + query) for choice in _choices(pattern))
+    found: list[str] = []
+    while some := list(itertools.islice(choices, _LOOKED_UP_AT_ONCE)):
+        if any(map(_has_wildcard, some)):
+            if web:
+                storage.list(os.path.dirname(some[0]))  # this says why it cannot be done
+            return None
+        storage.look_up(some)
+        if missing := [path for path in some if not storage.status(path)]:
+            if web:
+                raise ValueError(f"{missing[0]!r} does not exist")
+            return None
+        found += some
+    return _in_order(found)
+
+
+def _in_order(paths: Iterable[str]) -> list[str]:
+    return sorted(set(paths), key=lambda path: (in_form("NFC", path), path))
+
+
+def _files_of(storage: Storage, pattern: str, enter_folders: bool) -> list[str]:
+    if storage.status(pattern):
         return [pattern]
     found = set()
-    for path in _matches(pattern):
-        if not LOCAL.is_folder(path):
+    for path in _matches(storage, pattern):
+        if not storage.is_folder(path):
             found.add(path)
         elif enter_folders:
-            below = folders.walk(path, LOCAL.ancestry(path))
-            found.update(e.path for _, e in below if _is_file(e) and not folders.is_hidden(e))
+            folders.list_trees_ahead(storage, [path])
+            below = folders.walk(storage, path, storage.ancestry(path))
+            found.update(
+                e.path for _, e in below if _is_file(storage, e) and not folders.is_hidden(e)
+            )
         else:
             raise ValueError(
                 f"{path!r} is a folder; give a pattern for the files in it, such as "
-                f"{os.path.join(path, '*' + _commonest_ending(path))!r}"
+                f"{os.path.join(path, '*' + _commonest_ending(storage, path))!r}"
             )
     if not found:
         raise ValueError(f"there is no file in {pattern!r}")
-    return sorted(found, key=lambda path: (in_form("NFC", path), path))
+    return _in_order(found)
 
 
-def _commonest_ending(folder: str) -> str:
-    endings = [os.path.splitext(entry.name)[1] for entry in folders.entries(folder)][:100]
+def _commonest_ending(storage: Storage, folder: str) -> str:
+    endings = [os.path.splitext(entry.name)[1] for entry in folders.entries(storage, folder)][:100]
     return max(endings, key=endings.count, default="")
 
 
-def _is_file(entry: folders.Entry) -> bool:
+def _is_file(storage: Storage, entry: Entry) -> bool:
     """Counts a broken link, but not a pipe or a device, whose read might never return."""
     if entry.is_symlink():
-        return LOCAL.status(entry.path) is not None or LOCAL.identity(entry.path) is None
+        return storage.status(entry.path) is not None or storage.identity(entry.path) is None
     return entry.is_file()
 
 
-def _matches(pattern: str) -> Iterator[str]:
+def _matches(storage: Storage, pattern: str) -> Iterator[str]:
     """Yields the files and folders that a pattern matches."""
     # The leading part that exists is no pattern, even if it is a folder named "data [v2]".
     base = pattern
-    while LOCAL.identity(base) is None:
+    while storage.identity(base) is None:
         base = os.path.dirname(base)
     rest = pattern[len(base) :].lstrip("/")
     # A missing shard must not pass unnoticed, so each choice in braces must match something.
     # Choices after a wildcard need not: `*.{jpg,png}` may find only JPEGs.
     for _, group in itertools.groupby(_choices(rest), lambda one: _WILDCARD.split(one)[0]):
         choices = list(group)
-        matched = [path for one in choices for path in _glob(base, one.split("/"), frozenset())]
+        matched = [
+            path for one in choices for path in _glob(storage, base, one.split("/"), frozenset())
+        ]
         if not matched:
             missing = os.path.join(base, choices[0])
             how = "matches no file" if _WILDCARD.search(choices[0]) else "does not exist"
@@ -125,31 +209,42 @@ def _choices(pattern: str) -> Iterator[str]:
         yield from _choices(pattern[: match.start()] + choice + pattern[match.end() :])
 
 
-def _glob(path: str, parts: list[str], inside: frozenset[Hashable]) -> Iterator[str]:
+def _glob(
+    storage: Storage, path: str, parts: list[str], inside: frozenset[Hashable]
+) -> Iterator[str]:
     """Matches the remaining parts of a pattern below `path`.
 
     `inside` holds the folders that `**` has passed through, so that a link cannot lead in a
     circle. As in a shell, a wildcard matches no hidden name. After `**`, only files match.
     """
     if not parts:
-        if not (inside and LOCAL.is_folder(path)):
+        if not (inside and storage.is_folder(path)):
             yield path
         return
     part, rest = parts[0], parts[1:]
     literal = os.path.join(path, part) if part else path
-    if LOCAL.identity(literal) is not None:
-        yield from _glob(literal, rest, inside)
-    elif _WILDCARD.search(part) and LOCAL.is_folder(path):
-        visible = [e for e in LOCAL.list(path) if part[0] == "." or not folders.is_hidden(e)]
+    if storage.identity(literal) is not None:
+        yield from _glob(storage, literal, rest, inside)
+    elif _WILDCARD.search(part) and storage.is_folder(path):
+        visible = [e for e in storage.list(path) if part[0] == "." or not folders.is_hidden(e)]
         if part == "**":
-            inside |= LOCAL.ancestry(path)
-            yield from _glob(path, rest or ["*"], inside)
+            if not inside:
+                folders.list_trees_ahead(storage, [path])
+            inside |= storage.ancestry(path)
+            yield from _glob(storage, path, rest or ["*"], inside)
             for entry in filter(folders.is_folder, visible):
-                if LOCAL.identity(entry.path) not in inside:
-                    yield from _glob(entry.path, parts, inside)
+                if storage.identity(entry.path) not in inside:
+                    yield from _glob(storage, entry.path, parts, inside)
             return
         wanted = in_form("NFC", part).decode(errors="surrogateescape")
-        for entry in visible:
-            name = in_form("NFC", entry.name).decode(errors="surrogateescape")
-            if fnmatch.fnmatchcase(name, wanted) and (folders.is_folder(entry) or _is_file(entry)):
-                yield from _glob(entry.path, rest, inside)
+        matched = [
+            entry
+            for entry in visible
+            if fnmatch.fnmatchcase(
+                in_form("NFC", entry.name).decode(errors="surrogateescape"), wanted
+            )
+        ]
+        storage.list_ahead(entry.path for entry in matched if entry.is_dir())
+        for entry in matched:
+            if folders.is_folder(entry) or _is_file(storage, entry):
+                yield from _glob(storage, entry.path, rest, inside)

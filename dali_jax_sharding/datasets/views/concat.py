@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
 import numpy as np
 
@@ -18,6 +20,8 @@ from dali_jax_sharding.datasets.contract import (
 from dali_jax_sharding.datasets.dataset import Dataset
 from dali_jax_sharding.datasets.views.subset import Subset
 
+_MOST_THREADS = 32
+
 
 class Concatenation(Dataset):
     """The samples of several datasets, one dataset after another."""
@@ -29,6 +33,7 @@ class Concatenation(Dataset):
         if joined := Subset.joined(parts):
             parts = [joined]
         self._parts = parts
+        self._remote = [part._dataset_traits().remote for part in parts]
         self._starts = np.cumsum([0, *map(len, parts)])
         # An empty part has no sample to show its fields, and none that could disagree.
         self._fields_of = {i: p._sample_fields() for i, p in enumerate(parts) if len(p)}
@@ -47,11 +52,16 @@ class Concatenation(Dataset):
         owners = np.searchsorted(self._starts, indices, side="right") - 1
         by_part = np.argsort(owners, kind="stable")
         cuts = np.split(by_part, np.flatnonzero(np.diff(owners[by_part])) + 1)
-        read = []
-        for cut in cuts:
+
+        def read_part(cut: np.ndarray) -> Samples:
             part = owners[cut[0]]
             own = indices[cut] - self._starts[part]
-            read.append(self._parts[part]._read_samples(own, fields, context.of_rows(cut)))
+            return self._parts[part]._read_samples(own, fields, context.of_rows(cut))
+
+        # Remote parts are read side by side, or the block would wait for each one's latency.
+        apart = {i: cut for i, cut in enumerate(cuts) if i and self._remote[owners[cut[0]]]}
+        started = {i: _on_a_thread(read_part, apart[i]) for i in list(apart)[:_MOST_THREADS]}
+        read = [started[i].result() if i in started else read_part(c) for i, c in enumerate(cuts)]
         joined = rows.join(read, [len(cut) for cut in cuts])
         return joined if len(cuts) == 1 else rows.reorder(joined, np.argsort(by_part))
 
@@ -81,6 +91,7 @@ class Concatenation(Dataset):
         each = [part._dataset_traits() for part in self._parts]
         return Traits(
             readers=max(one.readers for one in each),
+            remote=any(one.remote for one in each),
             mapped=any(one.mapped for one in each),
             random_maps=max(one.random_maps for one in each),
         )
@@ -89,6 +100,19 @@ class Concatenation(Dataset):
         each = [part._sample_lengths(name) for part in self._parts if len(part)]
         known = [lengths for lengths in each if lengths is not None]
         return np.concatenate(known) if known and len(known) == len(each) else None
+
+
+def _on_a_thread(read: Callable[[np.ndarray], Samples], cut: np.ndarray) -> Future[Samples]:
+    future: Future[Samples] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(read(cut))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="djs-read-part", daemon=True).start()
+    return future
 
 
 def _common_classes(parts: Sequence[Dataset]) -> list[str] | None:

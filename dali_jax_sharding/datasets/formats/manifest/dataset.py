@@ -1,10 +1,11 @@
 """`Manifest`."""
 
 import array
+import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -17,10 +18,13 @@ from dali_jax_sharding.datasets.formats.labelled_files import (
     class_list,
 )
 from dali_jax_sharding.datasets.formats.manifest import guessing, labels, other_tables
+from dali_jax_sharding.datasets.formats.paths import StorageOptions, locate_one, refuse_unused
 from dali_jax_sharding.datasets.formats.text.cells import has_extension
 from dali_jax_sharding.datasets.formats.text.lines import LineError, read_lines
 from dali_jax_sharding.datasets.formats.text.options import TextOptions
-from dali_jax_sharding.datasets.storage import LOCAL, Path
+from dali_jax_sharding.datasets.remote import urls
+from dali_jax_sharding.datasets.remote.failures import Refused
+from dali_jax_sharding.datasets.storage import Path
 
 
 class Manifest(LabelledFiles):
@@ -32,8 +36,8 @@ class Manifest(LabelledFiles):
     label may be from 0 to 9,999,999. For any other kind of label, or several, use `Table`.
 
     Args:
-        path: the manifest.
-        root: the folder that its paths are relative to; by default its own.
+        path: the manifest, or its URL.
+        root: the folder or the URL that its paths are relative to; by default its own.
         classes: the class names in label order; by default the names that occur, sorted.
         delimiter: one character. A space means that the label is a line's last word.
         encoding: the name of a Python codec.
@@ -41,6 +45,8 @@ class Manifest(LabelledFiles):
         header: whether the table's first row names its columns.
         path_column: the name of the column with the paths, or its index from 0.
         label_column: the same for the labels.
+        storage_options: credentials and other settings for URLs, as the manual's page on object
+            stores lists them.
 
     Example:
         >>> import pathlib, dali_jax_sharding as djs
@@ -63,12 +69,17 @@ class Manifest(LabelledFiles):
         header: bool | None = None,
         path_column: int | str | None = None,
         label_column: int | str | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
-        path = os.path.abspath(path)
-        self._root = os.path.dirname(path) if root is None else os.path.abspath(root)
-        if LOCAL.status(path) is None:
+        storage, path = locate_one(path, storage_options)
+        finder = FileFinder(storage, os.path.dirname(path))
+        if root is not None:
+            finder = FileFinder(*locate_one(root, storage_options))
+        refuse_unused(storage_options, storage, finder.storage)
+        self._root = finder.root
+        if storage.status(path) is None:
             raise ValueError(f"{path!r} is not a file; for class folders use ImageFolder")
-        if not LOCAL.is_folder(self._root):
+        if root is not None and finder.lacks_root():
             raise ValueError(f"root={self._root!r} is not a folder")
         options = TextOptions.checked(delimiter, encoding, skip_rows, header)
         hints = guessing.Hints(
@@ -79,20 +90,25 @@ class Manifest(LabelledFiles):
             _column("label_column", label_column),
         )
         given = None if classes is None else class_list(classes)
-        finder, itself = FileFinder(self._root), LOCAL.identity(path)
+        itself = storage.identity(path)
 
         def exists(written: str) -> bool:
             """The manifest does not count: a title often names it, and is no row for that."""
-            name, status = finder.find(written)
-            return status is not None and LOCAL.identity(os.path.join(finder.root, name)) != itself
+            if not finder.exists(written):
+                return False
+            found = os.path.join(finder.root, finder.find(written)[0])
+            return finder.storage.identity(found) != itself
 
         try:
-            rows = guessing.entries(read_lines(path, encoding), hints, exists)
+            if finder.storage.remote:
+                _look_up_guesses(read_lines(storage, path, encoding), hints, finder)
+            rows = guessing.entries(read_lines(storage, path, encoding), hints, exists)
             listing, codes, first_lines = _list_files(path, rows, finder)
             numbers, self._class_names = labels.number_labels(first_lines, given)
         except LineError as error:
-            message = other_tables.explain(error, path, options, exists)
-            raise ValueError(f"{path}, {message}") from None
+            message = other_tables.explain(error, storage, path, options, exists)
+            raise ValueError(f"{path}, {urls.redacted(message)}") from None
+        finder.storage.forget()
         if self._class_names and not given:
             _warn_of_doubtful_classes(path, self._class_names, len(codes))
         super().__init__(self._root, listing, np.array(numbers, np.int32)[codes])
@@ -101,6 +117,20 @@ class Manifest(LabelledFiles):
     def classes(self) -> list[str]:  # type: ignore[override]
         """The class names. For integer labels they are "0" up to the highest label."""
         return self._class_names or [str(label) for label in range(self._labels.max() + 1)]
+
+
+def _look_up_guesses(lines: Iterator[str], hints: guessing.Hints, finder: FileFinder) -> None:
+    """Guesses the layout once for nothing, to learn which cells it tries, and looks them all up."""
+    tried: set[str] = set()
+
+    def note(cell: str) -> bool:
+        tried.add(cell)
+        return False
+
+    with contextlib.suppress(LineError):
+        next(iter(guessing.entries(lines, hints, note)), None)
+    with contextlib.suppress(Refused):
+        finder.look_up(tried)
 
 
 def _list_files(
@@ -112,10 +142,13 @@ def _list_files(
         The files; for each of them, the index of its label among the distinct labels; and those
         labels, each with the first line that has it.
     """
-    listing, codes, found = Listing(), array.array("i"), 0
+    listing, codes, found = Listing(finder.storage, finder.root), array.array("i"), 0
     code_of: dict[str, int] = {}
     first_lines: dict[str, int] = {}
     with Progress("Reading manifest") as progress:
+        if finder.storage.remote:
+            rows = list(rows)
+            finder.look_up(written for _, written, _ in rows)
         for line, written, label in rows:
             name, status = finder.find(written)
             # A missing file is only a bad sample, but a row such as "Total,120" is no sample.

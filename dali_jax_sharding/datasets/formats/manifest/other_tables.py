@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dali_jax_sharding.datasets.formats.text import cells
 from dali_jax_sharding.datasets.formats.text.lines import LineError, read_lines
 from dali_jax_sharding.datasets.formats.text.options import TextOptions
-from dali_jax_sharding.datasets.storage import LOCAL
+from dali_jax_sharding.datasets.storage import Storage
 
 IDS_HINT = (
     "if a column holds ids, which become paths with a folder or an ending added, use "
@@ -21,14 +21,18 @@ _DELIMITER = re.compile(r"[\t;,|]")
 
 
 def explain(
-    error: LineError, path: str, options: TextOptions, exists: Callable[[str], bool]
+    error: LineError,
+    storage: Storage,
+    path: str,
+    options: TextOptions,
+    exists: Callable[[str], bool],
 ) -> str:
     """Gives the error's message, or a better one if the file is no manifest at all."""
-    if LOCAL.read(path, 0, 6).startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+    if storage.read(path, 0, 6).startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         return f"line 1: this is a Parquet or Arrow file, {_USE_TABLE}"
     skipped, top = options.skip_rows or 0, []
     try:
-        numbered = enumerate(read_lines(path, options.encoding), 1)
+        numbered = enumerate(read_lines(storage, path, options.encoding), 1)
         for number, line in itertools.islice(numbered, skipped, skipped + cells.SAMPLE_LINES):
             if line.strip():
                 top.append((number, line.strip()))

@@ -12,7 +12,6 @@ from dali_jax_sharding.datasets.formats.table.conversion import Batches
 from dali_jax_sharding.datasets.formats.table.part import Part
 from dali_jax_sharding.datasets.formats.table.request import Request
 from dali_jax_sharding.datasets.formats.table.source_file import SourceFile
-from dali_jax_sharding.datasets.storage import LOCAL
 
 _BATCH_BYTES = 2**24
 _MOST_ROWS = 2**16
@@ -23,7 +22,7 @@ def read(source: SourceFile, request: Request) -> Part:
     """Maps a file in place if its rows can be read from there, and converts it otherwise."""
     # A stream has no footer. Cut between two batches, it would just seem to have fewer rows.
     end = max(source.status.size - len(_END_OF_STREAM), 0)
-    if source.kind == "arrow stream" and LOCAL.read(source.path, end) != _END_OF_STREAM:
+    if source.kind == "arrow stream" and source.storage.read(source.path, end) != _END_OF_STREAM:
         raise ValueError(
             f"{source.path} has no mark at its end, so it is cut short, or its writer was not "
             "closed; fetch it or write it again"
@@ -48,7 +47,7 @@ def _blaming(source: SourceFile) -> Iterator[None]:
 
 def _in_place(source: SourceFile) -> pa.Table | None:
     """Gives None for a compressed file, which Arrow would unpack into memory."""
-    path = LOCAL.mappable(source.path)
+    path = source.storage.mappable(source.path)
     if path is None:
         return None
     with _blaming(source):
@@ -92,7 +91,7 @@ def _decoded(source: SourceFile) -> Iterator[Batches]:
         with _blaming(source):
             yield from batches
 
-    with LOCAL.open(source.path) as file:
+    with source.storage.open(source.path) as file:
         with _blaming(source):
             if source.kind == "parquet":
                 parquet = pq.ParquetFile(

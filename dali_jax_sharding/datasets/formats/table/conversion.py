@@ -22,6 +22,7 @@ import pyarrow as pa
 from dali_jax_sharding._util import atomic, hashing
 from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.datasets.formats.table.source_file import SourceFile, hash_pieces
+from dali_jax_sharding.datasets.storage import LOCAL
 
 VERSION = 1
 _HEADER, _ROWS = "header.json", "rows.arrow"
@@ -98,7 +99,7 @@ def _write(folder: pathlib.Path, source: SourceFile, open_source: Opener) -> Non
         "source": source.path,
         "rows": rows,
         "written": written,
-        "pieces": hash_pieces(str(path), path.stat().st_size),
+        "pieces": hash_pieces(LOCAL, str(path), path.stat().st_size),
         "crc32": _checksum(path),
     }
     (folder / _HEADER).write_text(json.dumps(header, indent=1) + "\n", encoding="utf-8")
@@ -120,7 +121,7 @@ def _open(folder: pathlib.Path) -> pa.Table:
         if header["version"] != VERSION:
             raise _Unusable(f"has version {header['version']}, and this release reads {VERSION}")
         status, written = path.stat(), header["written"]
-        if hash_pieces(str(path), status.st_size) != header["pieces"]:
+        if hash_pieces(LOCAL, str(path), status.st_size) != header["pieces"]:
             raise ValueError("its size or its bytes have changed")
         if status.st_mtime != written:
             if _checksum(path) != header["crc32"]:

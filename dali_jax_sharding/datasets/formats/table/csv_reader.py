@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import itertools
+import os
 import re
 import threading
 import warnings
@@ -13,7 +14,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dali_jax_sharding._util.progress import Progress
-from dali_jax_sharding.datasets.formats.file_names import FileFinder
 from dali_jax_sharding.datasets.formats.table import csv_layout, numbers
 from dali_jax_sharding.datasets.formats.table.csv_layout import Layout, kind_of
 from dali_jax_sharding.datasets.formats.table.part import (
@@ -73,7 +73,7 @@ class _CsvFile:
     def __init__(self, path: str, request: Request) -> None:
         self._path, self._request = path, request
         self._skipped = request.options.skip_rows or 0
-        self._finder = FileFinder(request.root_of(path))
+        self._finder = request.finder(os.path.dirname(path))
         self._sample = list(itertools.islice(self._lines(), SAMPLE_LINES))
         declared = next(filter(None, map(csv_layout.declared_delimiter, self._sample[:5])), None)
         self.delimiter = (
@@ -87,7 +87,8 @@ class _CsvFile:
         self._well_quoted = re.compile(rf"{cell}(?:{mark}{cell})*+\n?")
 
     def _lines(self) -> Iterator[str]:
-        lines = read_lines(self._path, self._request.options.encoding, LONGEST_LINE)
+        request = self._request
+        lines = read_lines(request.storage, self._path, request.options.encoding, LONGEST_LINE)
         return itertools.islice(lines, self._skipped, None)
 
     def read(self, progress: Progress) -> Part:
@@ -149,9 +150,9 @@ class _CsvFile:
     def _is_commented_file(self, cells: Sequence[str]) -> bool:
         """Recognises `#cat/1.jpg,0` as `Manifest` does, but only if that file exists."""
         first = cells[0]
-        if not first.startswith("#") or not has_extension(first) or self._finder.find(first)[1]:
+        if not first.startswith("#") or not has_extension(first) or self._finder.exists(first):
             return False
-        return self._finder.find(first.lstrip("# "))[1] is not None
+        return self._finder.exists(first.lstrip("# "))
 
     def _data(self, rows: Iterator[Row], layout: Layout) -> Iterator[Row]:
         """Yields the rows of data, each with exactly the table's number of cells."""

@@ -7,9 +7,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dali_jax_sharding.datasets.contract import Fields, Fingerprint, ReadContext, Samples
-from dali_jax_sharding.datasets.formats.paths import Paths, expand
+from dali_jax_sharding.datasets.formats.file_names import FileFinder
+from dali_jax_sharding.datasets.formats.paths import (
+    Paths,
+    StorageOptions,
+    as_list,
+    locate,
+    locate_one,
+)
 from dali_jax_sharding.datasets.formats.table.request import Request
 from dali_jax_sharding.datasets.formats.text.options import TextOptions
+from dali_jax_sharding.datasets.remote import urls
 from dali_jax_sharding.datasets.storage import Path
 from dali_jax_sharding.datasets.views.typed import Typed
 from dali_jax_sharding.datasets.views.view import View
@@ -26,10 +34,10 @@ class Table(View):
 
     Args:
         paths: a file, a pattern such as `"train-*.parquet"` or `"part-{00..63}.arrow"`, or a list
-            of them. All files must have the same columns.
+            of them. All files must have the same columns. They may be URLs.
         files: the columns that hold paths. Their fields are the files' bytes. A dict gives each a
             pattern that makes a path of a value, as in `{"id": "train/{}.jpg"}`.
-        root: the folder that those paths are relative to; by default the table's own.
+        root: the folder or URL that those paths are relative to; by default the table's own.
         types: the type of some columns, by dotted name: a numeric dtype, or `str`. A value that
             the type cannot hold is a bad sample, except that floats are rounded.
         cache_dir: where converted files are kept; by default in the user's cache folder.
@@ -39,6 +47,8 @@ class Table(View):
         skip_rows: for those too, how many lines stand above the table.
         header: for CSV, whether the first row names the columns. If not, they are "0", "1" and
             so on.
+        storage_options: credentials and other settings for URLs, as the manual's page on object
+            stores lists them.
 
     Example:
         >>> import pathlib, dali_jax_sharding as djs
@@ -60,6 +70,7 @@ class Table(View):
         encoding: str | None = None,
         skip_rows: int | None = None,
         header: bool | None = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         try:
             importlib.import_module("pyarrow")
@@ -70,8 +81,12 @@ class Table(View):
         from dali_jax_sharding.datasets.formats.table.stored_rows import StoredRows
 
         options = TextOptions.checked(delimiter, encoding, skip_rows, header)
-        request = Request.checked(files, types, root, cache_dir, options)
-        self._stored_rows = stored = StoredRows(expand(paths), request)
+        listed = as_list(paths)
+        finder = None if root is None else FileFinder(*locate_one(root, storage_options))
+        only_for_root = urls.is_url(root) and not urls.is_url(listed[0])
+        storage, found = locate(listed, None if only_for_root else storage_options)
+        request = Request.checked(files, types, storage, finder, cache_dir, options)
+        self._stored_rows = stored = StoredRows(found, request)
         super().__init__(Typed(stored, request.numeric) if request.numeric else stored)
 
     def _stored_length(self) -> int:

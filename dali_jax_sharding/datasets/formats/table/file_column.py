@@ -3,7 +3,7 @@
 import hashlib
 import os
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,10 +11,11 @@ from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.datasets import values
 from dali_jax_sharding.datasets.columns import ColumnRead
 from dali_jax_sharding.datasets.contract import Field, ReadContext
-from dali_jax_sharding.datasets.formats.file_names import FileFinder, for_this_system
+from dali_jax_sharding.datasets.formats.file_names import FileFinder, may_be_respelt
 from dali_jax_sharding.datasets.formats.table.part import Origins
+from dali_jax_sharding.datasets.remote import urls
 from dali_jax_sharding.datasets.sources.arrow_columns import ArrowColumn
-from dali_jax_sharding.datasets.storage import FileStatus, read_sample_file
+from dali_jax_sharding.datasets.storage import FileStatus
 
 _ROWS_AT_ONCE = 4096
 
@@ -41,13 +42,18 @@ class FileColumn:
         self.field = Field(np.dtype(np.uint8), held.path, 1)
         self._name, self._stored, self._template = name, stored, template
         self._origins, self._finders = origins, finders
+        self._storage = finders[0].storage
+        # Each object's status at its first read, which later reads are held to. Zeros take no
+        # memory until they are written to, which they never are for local files.
+        self._seen = np.zeros((int(origins.starts[-1]), 2), np.int64)
         self._formats_numbers = any(part[2] for part in string.Formatter().parse(template))
 
     def _written(self, value: object) -> str:
         """Puts a value into the pattern."""
         if not isinstance(value, str | int):
+            shown = urls.redacted(repr(value))
             raise TypeError(
-                f"files lists {self._name!r}, which holds {value!r:.80} where one path should be; "
+                f"files lists {self._name!r}, which holds {shown:.80} where one path should be; "
                 "read several files a row with map"
             )
         # With a format such as {:06}, the text "12" would be padded on the right.
@@ -67,33 +73,59 @@ class FileColumn:
         """Gives one row's path for a message. It does not touch the disk, which may be stuck."""
         try:
             value = self._stored.python_values(np.array([index]))[0]
-            return os.path.join(self._finder(index).root, self._written(value))
+            finder = self._finder(index)
+            return os.path.join(finder.root, finder.name(self._written(value)))
         except (TypeError, ValueError):
             return None
 
     def read(self, indices: np.ndarray, wanted: Field, context: ReadContext) -> ColumnRead:
-        listed, stored = indices.tolist(), self._stored.python_values(indices)
-
-        def read_row(row: int) -> np.ndarray | None:
-            if stored[row] in (None, ""):
-                if wanted.as_given:
-                    return None
-                raise values.null_error(self._name)
-            finder, written = self._finder(listed[row]), self._written(stored[row])
+        names: dict[int, tuple[FileFinder, str]] = {}
+        errors: dict[int, Exception] = {}
+        for row, value in enumerate(self._stored.python_values(indices)):
             try:
-                return read_sample_file(os.path.join(finder.root, for_this_system(written)))
-            except FileNotFoundError:
-                return read_sample_file(os.path.join(finder.root, finder.find(written)[0]))
+                if value not in (None, ""):
+                    finder = self._finder(int(indices[row]))
+                    names[row] = finder, finder.name(self._written(value))
+                elif not wanted.as_given:
+                    errors[row] = values.null_error(self._name)
+            except (TypeError, ValueError) as error:
+                errors[row] = error
+        found: list[np.ndarray | None] = [None] * len(indices)
+        errors |= self._read_into(found, names, indices, context)
+        # Other spellings are tried only for a file that is missing, since they cost lookups.
+        respelt = {}
+        for row, (finder, name) in names.items():
+            if isinstance(errors.get(row), FileNotFoundError) and may_be_respelt(name):
+                respelt[row] = finder, finder.find(name)[0]
+                del errors[row]
+        if respelt:
+            errors |= self._read_into(found, respelt, indices, context)
+        return found, errors
 
-        def name_of(index: int) -> str:
-            return self.path(index) or self._origins.name(index)
+    def _read_into(
+        self,
+        found: list[np.ndarray | None],
+        names: dict[int, tuple[FileFinder, str]],
+        indices: np.ndarray,
+        context: ReadContext,
+    ) -> dict[int, Exception]:
+        """Reads the file of each row in `names`, and returns the errors."""
+        rows = list(names)
+        paths = [os.path.join(finder.root, name) for finder, name in names.values()]
+        seen = self._seen[indices[rows]]
+        files, errors = self._storage.read_files(paths, seen, context.watch)
+        if self._storage.remote:
+            self._seen[indices[rows]] = seen
+        for row, file in zip(rows, files, strict=True):
+            found[row] = file
+        return {rows[i]: error for i, error in errors.items()}
 
-        return context.watch.each(read_row, listed, name_of, user_code=False)
-
-    def statuses(self, indices: np.ndarray) -> Iterator[FileStatus | None]:
+    def statuses(self, indices: np.ndarray) -> list[FileStatus | None]:
         """Describes the file of each row. A null or a missing file gives None."""
-        for index, value in zip(indices.tolist(), self._stored.python_values(indices), strict=True):
-            yield None if value is None else self._finder(index).find(self._written(value))[1]
+        listed = zip(indices.tolist(), self._stored.python_values(indices), strict=True)
+        names = [None if v is None else (self._finder(i), self._written(v)) for i, v in listed]
+        self._storage.look_up(os.path.join(f.root, f.name(n)) for f, n in filter(None, names))
+        return [name and name[0].find(name[1])[1] for name in names]
 
     def revision(self) -> str:
         """Hashes the size and the time of every file."""
@@ -101,6 +133,7 @@ class FileColumn:
         with Progress("Checking files", size) as progress:
             for start in range(0, size, _ROWS_AT_ONCE):
                 indices = np.arange(start, min(start + _ROWS_AT_ONCE, size))
+                self._storage.forget()
                 found = [status or (-1, 0) for status in self.statuses(indices)]
                 hasher.update(np.array(found, "<i8").tobytes())
                 progress.advance(len(indices))

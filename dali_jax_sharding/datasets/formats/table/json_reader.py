@@ -53,7 +53,8 @@ def read(paths: Sequence[str], request: Request) -> list[Part]:
 def _records(path: str, request: Request) -> Iterator[tuple[int, int, dict[str, Any]]]:
     """Yields each record's line number, its length as text, and its value."""
     decode = json.JSONDecoder().raw_decode  # `json.loads` takes twice as long on a short line
-    numbered = enumerate(read_lines(path, request.options.encoding, LONGEST_LINE), 1)
+    lines = read_lines(request.storage, path, request.options.encoding, LONGEST_LINE)
+    numbered = enumerate(lines, 1)
     for number, line in itertools.islice(numbered, request.options.skip_rows, None):
         if not (text := line.strip()):
             continue

@@ -10,8 +10,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dali_jax_sharding.datasets.formats.file_names import FileFinder
 from dali_jax_sharding.datasets.formats.text.options import TextOptions
-from dali_jax_sharding.datasets.storage import LOCAL, Path
+from dali_jax_sharding.datasets.storage import Path, Storage
 from dali_jax_sharding.datasets.views.typed import checked_types
 
 
@@ -25,7 +26,9 @@ class Request:
     """The columns to which `types` gives a numeric type."""
     text: frozenset[str]
     """The columns to which `types` gives `str`."""
-    root: str | None
+    storage: Storage
+    """Where the table's own files are."""
+    root: FileFinder | None
     cache_dir: pathlib.Path | None
     options: TextOptions
 
@@ -34,7 +37,8 @@ class Request:
         cls,
         files: Iterable[str] | Mapping[str, str],
         types: Mapping[str, DTypeLike] | None,
-        root: Path | None,
+        storage: Storage,
+        root: FileFinder | None,
         cache_dir: Path | None,
         options: TextOptions,
     ) -> Self:
@@ -45,18 +49,18 @@ class Request:
         numeric = checked_types({n: given for n, given in (types or {}).items() if n not in text})
         if both := sorted(templates.keys() & numeric.keys()):
             raise ValueError(f"{both[0]!r} is in files, so it gives bytes; leave it out of types")
-        base = None if root is None else os.path.abspath(root)
-        if base is not None and not LOCAL.is_folder(base):
-            raise ValueError(f"root={base!r} is not a folder")
+        if root and root.lacks_root():
+            raise ValueError(f"root={root.root!r} is not a folder")
         folder = None if cache_dir is None else pathlib.Path(cache_dir).absolute()
-        return cls(templates, numeric, text, base, folder, options)
+        return cls(templates, numeric, text, storage, root, folder, options)
 
     def keeps_text(self, name: str) -> bool:
         """Says whether a column is not to be read as numbers. The id "007" names `007.jpg`."""
         return name in self.text or name in self.templates
 
-    def root_of(self, table_path: str) -> str:
-        return self.root or os.path.dirname(table_path)
+    def finder(self, table_folder: str) -> FileFinder:
+        """Gives what looks up the paths in a table that lies in this folder."""
+        return self.root or FileFinder(self.storage, table_folder)
 
 
 def _is_text(given: Any) -> bool:

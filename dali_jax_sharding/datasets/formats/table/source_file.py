@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Literal, Self
 
 from dali_jax_sharding.datasets.formats.text.cells import extension
-from dali_jax_sharding.datasets.storage import LOCAL, FileStatus
+from dali_jax_sharding.datasets.storage import FileStatus, Storage
 
 Kind = Literal["csv", "json", "parquet", "arrow file", "arrow stream"]
 
@@ -27,6 +27,7 @@ _PIECES, _PIECE_BYTES = 16, 2**16
 
 @dataclasses.dataclass(frozen=True)
 class SourceFile:
+    storage: Storage
     path: str
     kind: Kind
     status: FileStatus
@@ -35,29 +36,32 @@ class SourceFile:
     """A hash of all of a text file, and of evenly spaced pieces of any other. Copies share it."""
 
     @classmethod
-    def at(cls, path: str) -> Self:
-        status = LOCAL.status(path)
+    def at(cls, storage: Storage, path: str) -> Self:
+        status = storage.status(path)
         if status is None:
             raise ValueError(f"{path!r} is a broken link, or no regular file")
         if not status.size:
             raise ValueError(f"{path} is empty; write it again, or leave it out")
-        kind = _kind(path)
+        kind = _kind(storage, path)
         if kind in ("csv", "json"):
-            with LOCAL.open(path) as file:
+            with storage.open(path) as file:
                 hasher = hashlib.blake2b(digest_size=16)
                 while piece := file.read(2**20):
                     hasher.update(piece)
             digest = hasher.hexdigest()
         else:
-            digest = hash_pieces(path, status.size)
-        return cls(path, kind, status, LOCAL.identity(path), digest)
+            digest = hash_pieces(storage, path, status.size)
+        return cls(storage, path, kind, status, storage.identity(path), digest)
 
     def refuse_if_overwritten(self) -> None:
         """Call this before reading from a map of the file, which would crash or give other rows.
 
         A file that was deleted, or replaced by renaming, lives on for those who have it mapped.
         """
-        if LOCAL.status(self.path) != self.status and LOCAL.identity(self.path) == self.identity:
+        if (
+            self.storage.status(self.path) != self.status
+            and self.storage.identity(self.path) == self.identity
+        ):
             raise OSError(
                 f"{self.path} was written to after Table mapped it; open it again. To update a "
                 "file that is in use, write a new one and rename it"
@@ -65,24 +69,24 @@ class SourceFile:
 
     def refuse_if_changed(self) -> None:
         """Call this after reading. Part of what was read could be old, and part new."""
-        if LOCAL.status(self.path) != self.status:
+        if self.storage.status(self.path) != self.status:
             raise ValueError(f"{self.path} changed while it was read; open it once it is written")
 
 
-def hash_pieces(path: str, size: int) -> str:
+def hash_pieces(storage: Storage, path: str, size: int) -> str:
     """Hashes a megabyte at most. The pieces include the end, where Parquet has its statistics."""
     hasher = hashlib.blake2b(str(size).encode(), digest_size=16)
     last = max(size - _PIECE_BYTES, 0)
-    with LOCAL.open(path) as file:
+    with storage.open(path) as file:
         for start in sorted({i * last // (_PIECES - 1) for i in range(_PIECES)}):
             file.seek(start)
             hasher.update(file.read(_PIECE_BYTES))
     return hasher.hexdigest()
 
 
-def _kind(path: str) -> Kind:
+def _kind(storage: Storage, path: str) -> Kind:
     """Goes by the first bytes, and by the file's ending only where those leave it open."""
-    start, ending = LOCAL.read(path, 0, 1024), extension(path)
+    start, ending = storage.read(path, 0, 1024), extension(path)
     for magic, kind in _BINARY.items():
         if start.startswith(magic) and b"\0" in start:  # a CSV may have a column named PAR1
             return kind

@@ -1,8 +1,10 @@
 """The dataset behind `Table`: the joined files, before `types` narrows any numbers."""
 
 import functools
+import os
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -17,7 +19,6 @@ from dali_jax_sharding.datasets.contract import (
     Samples,
     Traits,
 )
-from dali_jax_sharding.datasets.formats.file_names import FileFinder
 from dali_jax_sharding.datasets.formats.table import joining
 from dali_jax_sharding.datasets.formats.table.file_column import FileColumn
 from dali_jax_sharding.datasets.formats.table.part import Origins
@@ -25,19 +26,24 @@ from dali_jax_sharding.datasets.formats.table.request import Request
 from dali_jax_sharding.datasets.formats.table.source_file import SourceFile
 from dali_jax_sharding.datasets.sources.arrow import hash_stored
 from dali_jax_sharding.datasets.sources.arrow_columns import columns_of
-from dali_jax_sharding.datasets.storage import FILE_READERS
+
+_OPENED_AT_ONCE = 16
 
 
 class StoredRows(ColumnDataset):
     def __init__(self, paths: Sequence[str], request: Request) -> None:
-        self._sources = [SourceFile.at(path) for path in paths]
+        # A remote file takes many round trips, so several are looked at together.
+        with ThreadPoolExecutor(_OPENED_AT_ONCE) as pool:
+            each = pool.map if request.storage.remote else map
+            self._sources = list(each(functools.partial(SourceFile.at, request.storage), paths))
         parts = joining.read_all(self._sources, request)
         table, self._origins = joining.join(parts, request), Origins.of(parts)
         self._in_place = np.array([part.in_place for part in parts])
         self._stored = columns_of(table)
         self._check_names(request)
-        finder = functools.cache(FileFinder)
-        finders = [finder(request.root_of(path)) for path in paths]
+        finder = functools.cache(request.finder)
+        finders = [finder(os.path.dirname(path)) for path in paths]
+        self._file_storage = finders[0].storage
         self._files = {
             name: FileColumn(name, self._stored[name], template, self._origins, finders)
             for name, template in request.templates.items()
@@ -116,7 +122,8 @@ class StoredRows(ColumnDataset):
         return hashing.digest(self._contents, [source.status for source in self._sources], files)
 
     def _dataset_traits(self) -> Traits:
-        return Traits(readers=FILE_READERS if self._files else 0)
+        storage = self._file_storage
+        return Traits(readers=storage.readers, remote=storage.remote) if self._files else Traits()
 
     def _origin_in_repr(self) -> str:
         more = len(self._sources) - 1

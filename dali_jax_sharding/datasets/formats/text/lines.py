@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 
-from dali_jax_sharding.datasets.storage import LOCAL
+from dali_jax_sharding.datasets.storage import Storage
 
 LONGEST_LINE = 65_536
 
@@ -26,18 +26,20 @@ class LineError(ValueError):
         self.line = line
 
 
-def read_lines(path: str, encoding: str | None, longest: int = LONGEST_LINE) -> Iterator[str]:
+def read_lines(
+    storage: Storage, path: str, encoding: str | None, longest: int = LONGEST_LINE
+) -> Iterator[str]:
     """Yields the lines, each ending in a plain newline and without a byte-order mark.
 
     With no encoding given, the first bytes show whether it is UTF-16 or UTF-32. Otherwise it is
     UTF-8, or Windows-1252 if it is not valid UTF-8. `longest` keeps a large file that has no line
     breaks from filling the memory.
     """
-    chosen = encoding or _wide_encoding(path)
+    chosen = encoding or _wide_encoding(storage, path)
     first_seen: dict[str, int] = {}
     number = 0
     errors = "strict" if chosen else "surrogateescape"
-    with io.TextIOWrapper(LOCAL.open(path), chosen or "utf-8", errors) as file:
+    with io.TextIOWrapper(storage.open(path), chosen or "utf-8", errors) as file:
         try:
             while line := file.readline(longest + 1):
                 number += 1
@@ -55,9 +57,9 @@ def read_lines(path: str, encoding: str | None, longest: int = LONGEST_LINE) -> 
             ) from None
 
 
-def _wide_encoding(path: str) -> str | None:
+def _wide_encoding(storage: Storage, path: str) -> str | None:
     """Recognises UTF-16 and UTF-32 by their marks, and UTF-16 also by its many zero bytes."""
-    start = LOCAL.read(path, 0, 256)
+    start = storage.read(path, 0, 256)
     for mark, encoding in _MARKS:
         if start.startswith(mark):
             return encoding

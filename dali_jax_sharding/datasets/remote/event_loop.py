@@ -1,0 +1,148 @@
+"""One background thread on which all of a process's requests are in flight.
+
+Requests are coroutines and not blocking calls, so that many need only one thread, and so that one
+which is no longer wanted can be dropped at once.
+"""
+
+import asyncio
+import atexit
+import concurrent.futures
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Generic, TypeVar
+
+from dali_jax_sharding.datasets.watch import ReadCancelled, Watch
+from dali_jax_sharding.errors import StorageError
+
+T = TypeVar("T")
+
+REMOTE_READERS = 64
+"""How many requests are in flight at once by default."""
+
+_POLL_SECONDS = 0.05
+
+
+def run_all(
+    request: Callable[[int], Awaitable[T]], paths: Sequence[str], watch: Watch | None = None
+) -> list[T]:
+    """Runs `request(i)` for each path, many at a time, and waits for the results.
+
+    The first failure ends the other requests. So does Ctrl-C, or cancelling the watch.
+    """
+    if not paths:
+        return []
+    watch = watch or Watch()
+    if watch.cancelled:
+        raise ReadCancelled
+    requests = _Requests(request, paths, watch)
+    future = asyncio.run_coroutine_threadsafe(requests.run(), _THREAD.loop())
+    try:
+        while not watch.cancelled:
+            with contextlib.suppress(TimeoutError):
+                return future.result(_POLL_SECONDS)
+            watch.waits_for(requests.oldest())
+    except concurrent.futures.CancelledError:  # the interpreter is exiting
+        pass
+    finally:
+        watch.waits_for(None)
+        future.cancel()
+    raise ReadCancelled
+
+
+class _Gate:
+    """Limits one stream's requests. Reads take turns, so the batch that is due first goes first."""
+
+    def __init__(self, most: int) -> None:
+        self.turn, self.slots = asyncio.Lock(), asyncio.Semaphore(most)
+
+
+_gates: "weakref.WeakKeyDictionary[Watch, _Gate]" = weakref.WeakKeyDictionary()
+
+
+class _Requests(Generic[T]):
+    """The requests of one call of `run_all`."""
+
+    def __init__(
+        self, request: Callable[[int], Awaitable[T]], paths: Sequence[str], watch: Watch
+    ) -> None:
+        self._request, self._paths, self._watch = request, paths, watch
+        self._results: dict[int, T] = {}
+        self._in_flight: dict[int, float] = {}  # when each began, the oldest first
+
+    def oldest(self) -> tuple[float, str] | None:
+        """Gives the start and the path of the request that has been in flight longest."""
+        return next(((since, self._paths[i]) for i, since in self._in_flight.copy().items()), None)
+
+    async def run(self) -> list[T]:
+        watch = self._watch
+        gate = _gates.setdefault(watch, _Gate(watch.most_requests or REMOTE_READERS))
+        try:
+            async with asyncio.TaskGroup() as group, gate.turn:
+                for i in range(len(self._paths)):
+                    await gate.slots.acquire()
+                    self._start(group, i, gate)
+        except ExceptionGroup as failures:
+            first = failures.exceptions[0]
+        else:
+            return [self._results.pop(i) for i in range(len(self._paths))]
+        raise first
+
+    def _start(self, group: asyncio.TaskGroup, i: int, gate: _Gate) -> None:
+        request = self._one(i)
+        try:
+            group.create_task(request).add_done_callback(lambda _: gate.slots.release())
+        except RuntimeError:  # another request has just failed
+            request.close()
+            gate.slots.release()
+
+    async def _one(self, i: int) -> None:
+        self._in_flight[i] = time.monotonic()
+        self._results[i] = await self._request(i)
+        del self._in_flight[i]
+
+
+class _LoopThread:
+    """Is started by the first request, and lasts as long as the process."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._pid: int | None = None
+        self._exiting = False
+
+    def loop(self) -> asyncio.AbstractEventLoop:
+        if self._pid not in (None, os.getpid()):
+            # obstore's own threads are gone too, and it cannot start them again.
+            raise StorageError(
+                "URLs cannot be read in a process that was forked from one that has read some; "
+                "start it with multiprocessing's 'spawn' method"
+            )
+        if self._exiting and threading.current_thread() is not threading.main_thread():
+            raise ReadCancelled
+        with self._lock:
+            if self._loop is None:
+                self._pid, loop = os.getpid(), asyncio.new_event_loop()
+                threading.Thread(target=loop.run_forever, name="djs-requests", daemon=True).start()
+                atexit.register(self._drop_requests, loop)
+                self._loop = loop
+            return self._loop
+
+    def _drop_requests(self, loop: asyncio.AbstractEventLoop) -> None:
+        """obstore's threads call into Python when a request ends. After this hook, none may."""
+
+        async def cancel_all() -> None:
+            for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                task.cancel()
+            await asyncio.sleep(_POLL_SECONDS)  # nothing tells when those threads have noticed
+
+        if self._pid == os.getpid():
+            self._exiting = True
+            with contextlib.suppress(TimeoutError):
+                asyncio.run_coroutine_threadsafe(cancel_all(), loop).result(1)
+
+
+_THREAD = _LoopThread()

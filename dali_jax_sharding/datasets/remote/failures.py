@@ -1,0 +1,101 @@
+"""Turns obstore's errors into ours, and says which are worth another try.
+
+obstore's messages hold the whole URL and the server's answer, which may repeat a key or a
+signature. So they are never passed on or chained. Only what is recognised here is kept.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from dali_jax_sharding.datasets.remote import urls
+from dali_jax_sharding.errors import StorageError
+
+
+class Refused(StorageError):
+    """The server does not allow a request. Some answer so for an object that does not exist."""
+
+
+class RangeIgnored(StorageError):
+    """The server answered a request for a part of an object with other bytes."""
+
+
+class Failure(NamedTuple):
+    reason: str
+    transient: bool = False
+    error: type[StorageError] = StorageError
+    unreachable: bool = False
+    """No connection was made, as when an address is mistyped."""
+    missing: bool = False
+
+
+_STATUS = re.compile(r"status code: ([0-9]{3})( [A-Za-z ]*)?")
+_CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
+_TRANSIENT_CODES = ("RequestTimeout", "SlowDown")
+_CREDENTIALS = (
+    "check the credentials in storage_options= or the environment, and that a signed URL has not "
+    "expired"
+)
+_IGNORED_RANGE = Failure(
+    "the server ignores or misreads the Range header; use one that supports it, or copy the files "
+    "to a disk",
+    error=RangeIgnored,
+)
+# Each pattern is looked for in the whole message, which ends with Rust's description of the cause.
+_SIGNS = {
+    r"RangeNotSupported|NotPartial|UnexpectedRange|NoContentRange": _IGNORED_RANGE,
+    r"redirect without LOCATION": Failure(
+        "the bucket is in another region; pass it as storage_options={'region': ...}"
+    ),
+    r"MissingContentLength": Failure("the server does not say how long it is"),
+    r"performing \w+ http://(169\.254\.|metadata\.google)": Failure(
+        "no credentials were found; pass them in storage_options=, or for public data pass "
+        "{'skip_signature': True}",
+        transient=True,
+        unreachable=True,
+    ),
+    r"InvalidCertificate": Failure(
+        "the server's certificate is not trusted; pass its authority's as "
+        "storage_options={'client_options': {'root_certificate': ...}}"
+    ),
+    r"ConnectionRefused": Failure("the connection was refused", True, unreachable=True),
+    r'"dns error"': Failure("the host's name was not found", True, unreachable=True),
+    r"TimedOut|kind: Timeout": Failure("it timed out", True),
+    r"IncompleteMessage|ConnectionReset|kind: Interrupted": Failure("the answer broke off", True),
+}
+
+
+def diagnose(error: Exception, options: Mapping[str, object]) -> Failure:
+    text = str(error)
+    if status := _STATUS.search(text):
+        number, code = int(status[1]), _CODE.search(text)
+        reason = f"the server answered {number}{status[2] or ''}".rstrip()
+        reason += f" ({code[1]})" if code else ""
+        if number in (401, 403):
+            return Failure(f"{reason}; {_CREDENTIALS}", error=Refused)
+        if number == 416:  # we ask only for bytes that the object had
+            return Failure(f"{reason}, so it has changed; open it again", error=RangeIgnored)
+        if isinstance(error, FileNotFoundError):
+            return Failure(reason, missing=not (code and re.search("Bucket|Container", code[1])))
+        slow = number in (408, 429) or bool(code and code[1] in _TRANSIENT_CODES)
+        return Failure(reason, transient=slow or (number >= 500 and number != 501))
+    for sign, failure in _SIGNS.items():
+        if re.search(sign, text):
+            return failure
+    return Failure(scrubbed(error, options), transient=not isinstance(error, ValueError))
+
+
+def scrubbed(error: BaseException, options: Mapping[str, object]) -> str:
+    """Gives the first line of an unknown error, without anything that could be a secret."""
+    line = urls.redacted(str(error).partition("\n")[0])
+    for value in sorted(_texts(options), key=len, reverse=True):
+        line = line.replace(value, "...") if len(value) > 3 else line
+    return re.sub(r'".*"', '"..."', line)[:300]
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, Mapping | list | tuple):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(inner)
+    elif isinstance(value, str | bytes):
+        yield value if isinstance(value, str) else value.decode(errors="replace")
