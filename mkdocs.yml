@@ -10,6 +10,7 @@ nav:
   - Epochs and evaluation: epochs.md
   - Datasets: datasets.md
   - Folders, files and tables: files.md
+  - Token files, packing and mixtures: text.md
   - Caches: caches.md
   - Decoding: decoding.md
   - Resuming: resuming.md

@@ -1,4 +1,4 @@
-"""The datasets behind `samples/sources-v1`, `samples/state-v2.json` and `samples/cache-v2`."""
+"""The datasets behind `samples/sources-v1`, `samples/state-v2*.json` and `samples/cache-v2`."""
 
 import numpy as np
 from nvidia.dali import fn
@@ -58,3 +58,20 @@ STREAMS = {
         **placed,
     ),
 }
+
+
+def language(directory, **placed):
+    """A packed split, and its mixture with a token file and a tiny source."""
+    np.save(directory / "web.npy", np.arange(9000, dtype=np.uint16) % 251)
+    documents = djs.as_dataset({"tokens": [[i] * (i * i % 11) for i in range(400)]})
+    packed = djs.pack(documents.split([0.9, 0.1])[0], 8, split=True)
+    sources = [djs.Tokens(directory / "web.npy", 8, eos=0), packed, packed[:3]]
+    mixture = djs.mix(sources, [1 / 2, 1 / 3, 1 / 6], source_as="source")
+    return {
+        name: djs.load(dataset, batch_size=8, shuffle=shuffle, repeat=True, **placed)
+        for name, dataset, shuffle in [
+            ("pack", packed, False),
+            ("mix", mixture, True),
+            ("mix in runs", mixture, djs.runs(4)),
+        ]
+    }

@@ -113,3 +113,10 @@ def test_cache_version_2(tmp_path):
     before = sorted(directory.rglob("*"))
     assert list(djs.cache(stored.texts(), None, directory)) == list(stored.texts())
     assert sorted(directory.rglob("*")) == before
+
+
+def test_mixtures_and_packing_plans_version_2(tmp_path):
+    samples = json.loads((SAMPLES / "state-v2-text.json").read_text())
+    for name, iterator in stored.language(tmp_path, sharding=rows_on(4)).items():
+        iterator.set_state(samples[name]["state"])
+        assert next_two(iterator) == samples[name]["next"]

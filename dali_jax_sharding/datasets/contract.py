@@ -39,6 +39,8 @@ class Field:
     # The caller of a read sets the flags below.
     transient: bool = False
     """The rows are not kept, so they may be views of the dataset."""
+    uncast: bool = False
+    """The caller copies the rows into the field's type, so an array may have another type."""
     as_given: bool = False
     """The values go to a user's code, so bytes stay bytes and a null is None, and no error."""
 

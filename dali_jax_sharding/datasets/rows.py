@@ -69,18 +69,38 @@ def in_parts(dataset: Readable, most: int) -> Iterator[np.ndarray]:
     return (np.arange(at, min(at + most, len(dataset))) for at in range(0, len(dataset), most))
 
 
-def reorder(samples: Samples, order: np.ndarray) -> Samples:
-    """Gives the read whose row i is row `order[i]` of this one."""
-    listed = order.tolist()
-    columns: dict[str, HostRows] = {}
-    for name, rows in samples.columns.items():
-        if isinstance(rows, list):
-            columns[name] = [rows[row] for row in listed]
-        else:
-            out = buffers.aligned_empty(rows.shape, rows.dtype)
-            columns[name] = rows.take(order, axis=0, out=out, mode="clip")
-    errors = {new: samples.errors[old] for new, old in enumerate(listed) if old in samples.errors}
-    return Samples(columns, errors)
+def by_owner(owners: np.ndarray) -> list[np.ndarray]:
+    """Groups the rows of a read by the file or the dataset that each comes from."""
+    rows = np.argsort(owners, kind="stable")
+    return np.split(rows, np.flatnonzero(np.diff(owners[rows])) + 1)
+
+
+def scatter(parts: Sequence[Samples], places: Sequence[np.ndarray], fields: Fields) -> Samples:
+    """Makes one read of several. Row i of a part becomes the row that its `places[i]` says."""
+    count, pairs = sum(map(len, places)), list(zip(parts, places, strict=True))
+    samples = Samples({}, {int(at[row]): e for part, at in pairs for row, e in part.errors.items()})
+    for name, field in fields.items():
+        dtype = field.dtype if field.uncast else None
+        merged = _empty_like([part.columns[name] for part in parts], count, dtype)
+        for part, at in pairs:
+            column = part.columns[name]
+            if isinstance(merged, np.ndarray):
+                merged[at] = column
+                continue
+            if isinstance(column, np.ndarray):
+                column = as_list(column.astype(dtype or column.dtype, "C", copy=False))
+            for row, value in zip(at.tolist(), column, strict=True):
+                merged[row] = value
+        samples.columns[name] = merged
+    return samples
+
+
+def _empty_like(parts: Sequence[HostRows], count: int, dtype: np.dtype | None = None) -> HostRows:
+    """Gives one array if the parts are arrays whose rows are alike, and otherwise a list."""
+    kinds = {(p.shape[1:], dtype or p.dtype) if isinstance(p, np.ndarray) else None for p in parts}
+    if len(kinds) == 1 and (kind := kinds.pop()):
+        return buffers.aligned_empty((count, *kind[0]), kind[1])
+    return [None] * count
 
 
 def join(parts: Sequence[Samples], lengths: Sequence[int]) -> Samples:
@@ -98,11 +118,9 @@ def join(parts: Sequence[Samples], lengths: Sequence[int]) -> Samples:
 
 
 def join_rows(parts: Sequence[HostRows]) -> HostRows:
-    """Gives one array if the parts are arrays whose rows are alike, and otherwise a list."""
-    arrays = [part for part in parts if isinstance(part, np.ndarray)]
-    if len(arrays) == len(parts) and len({(one.shape[1:], one.dtype) for one in arrays}) == 1:
-        shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
-        return np.concatenate(arrays, out=buffers.aligned_empty(shape, arrays[0].dtype))
+    joined = _empty_like(parts, sum(map(len, parts)))
+    if isinstance(joined, np.ndarray):
+        return np.concatenate(parts, out=joined)
     return [row for part in parts for row in as_list(part)]
 
 

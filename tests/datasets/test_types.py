@@ -150,3 +150,11 @@ def test_wrong_types():
     ]:
         with pytest.raises(error, match=message):
             djs.as_dataset({"x": [1], "t": ["1"]}, types=types)
+
+
+def test_chosen_types_above_and_below_a_concat():
+    joined = djs.concat([{"x": np.array([1, 300])}, {"x": np.array([2])}])
+    with pytest.raises(djs.DataError, match="sample 1 of dataset 0.*cannot hold 300"):
+        djs.as_dataset(joined, types={"x": "uint8"}).column("x")
+    rounded = djs.concat([{"x": np.float16([1])}, djs.as_dataset({"x": [0.1]}, types={"x": "f2"})])
+    np.testing.assert_array_equal(rounded.column("x"), np.float16([1, 0.1]), strict=True)

@@ -82,11 +82,11 @@ def from_dataset(sharding, dataset=None, **options):
 
 
 def from_views(**placed):
-    """Five steps of a repeated stream that has all that `load` can add to a row."""
-    values = [{"x": [] if i % 5 else [i], "id": i} for i in range(N)]
-    parts = djs.as_dataset(values).split([0.4, 0.6])
-    dataset = djs.concat(parts).random_map(lambda s, rng: {**s, "draw": rng.integers(1000)})
-    options = {"repeat": True, "index": "index", "keys": "key", "collate": {"x": djs.pad_to(1)}}
+    """Five steps of a mixture of packed splits, with all that `load` can add to a row."""
+    parts = djs.as_dataset([{"x": [i] * (i % 3)} for i in range(N)]).split([0.4, 0.6])
+    mixture = djs.mix([djs.pack(part, 3, fields=["x"]) for part in parts], [1, 2])
+    dataset = mixture.random_map(lambda s, rng: {**s, "draw": rng.integers(1000)})
+    options = {"repeat": True, "index": "index", "keys": "key", "collate": {"x": djs.pad_to(4)}}
     with djs.load(dataset, batch_size=16, shuffle=True, readers=3, **options, **placed) as batches:
         batches.seek(7)
         return [{**b, "key": jax.random.key_data(b["key"])} for b in itertools.islice(batches, 5)]

@@ -9,6 +9,7 @@ import numpy as np
 from dali_jax_sharding._util import hashing
 from dali_jax_sharding.datasets import rows
 from dali_jax_sharding.datasets.contract import (
+    WHOLE,
     Fields,
     Fingerprint,
     ReadContext,
@@ -31,8 +32,9 @@ class Concatenation(Dataset):
         self._parts = parts
         self._starts = np.cumsum([0, *map(len, parts)])
         # An empty part has no sample to show its fields, and none that could disagree.
-        self._fields_of = {i: p._sample_fields() for i, p in enumerate(parts) if len(p)}
-        self._common = _common_fields(self._fields_of)
+        self._common = _common_fields(
+            {i: p._sample_fields() for i, p in enumerate(parts) if len(p)}
+        )
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -45,15 +47,16 @@ class Concatenation(Dataset):
         if len(self._parts) == 1:
             return self._parts[0]._read_samples(indices, fields, context)
         owners = np.searchsorted(self._starts, indices, side="right") - 1
-        by_part = np.argsort(owners, kind="stable")
-        cuts = np.split(by_part, np.flatnonzero(np.diff(owners[by_part])) + 1)
+        cuts = rows.by_owner(owners)
+        if len(cuts) > 1 and fields is not WHOLE:
+            # A type that a user chose may not hold every value, so it is never cast to unchecked.
+            fields = {n: dataclasses.replace(f, uncast=not f.chosen) for n, f in fields.items()}
         read = []
         for cut in cuts:
             part = owners[cut[0]]
             own = indices[cut] - self._starts[part]
             read.append(self._parts[part]._read_samples(own, fields, context.of_rows(cut)))
-        joined = rows.join(read, [len(cut) for cut in cuts])
-        return joined if len(cuts) == 1 else rows.reorder(joined, np.argsort(by_part))
+        return read[0] if len(cuts) == 1 else rows.scatter(read, cuts, fields)
 
     def _sample_name(self, index: int) -> str:
         part = int(np.searchsorted(self._starts, index, side="right")) - 1

@@ -62,6 +62,11 @@ class Typed(View):
         return self._typed_fields
 
     def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
+        if fields is not WHOLE:
+            fields = {
+                n: dataclasses.replace(f, chosen=True, uncast=False) if n in self._types else f
+                for n, f in fields.items()
+            }
         # A parent that converts value by value gives the wanted type. Any other gives its own.
         samples = self._parent._read_samples(indices, fields, context)
         for name in self._types:

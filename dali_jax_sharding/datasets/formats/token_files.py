@@ -1,0 +1,59 @@
+"""Finds where the tokens are in a flat token file, and checks that they fill it."""
+
+import dataclasses
+import io
+
+import numpy as np
+from numpy.lib import format as npy
+
+HEAD_BYTES = 4096
+"""How much of a file's start `describe` needs. NumPy's header for a flat array has 128 bytes."""
+
+_HEADER_READERS = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0}
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenFile:
+    dtype: np.dtype
+    offset: int
+    """The bytes before the first token."""
+    count: int
+
+
+def describe(path: str, size: int, head: bytes, dtype: np.dtype | None, offset: int) -> TokenFile:
+    """A NumPy file says its own type and header. `dtype` and `offset` are for a raw one."""
+    if head.startswith(npy.MAGIC_PREFIX) or path.lower().endswith(".npy"):
+        return _describe_npy(path, size, head, dtype)
+    if dtype is None:
+        raise ValueError(
+            f"{path} is not a NumPy file, so the type of its tokens is unknown; pass dtype=, such "
+            "as 'uint16'"
+        )
+    count, left_over = divmod(size - offset, dtype.itemsize)
+    if left_over or count < 0:
+        raise ValueError(
+            f"{path} has {size:,} bytes, which are not a header of {offset} and whole {dtype} "
+            "tokens; correct dtype= or offset=, or replace the file if it is cut"
+        )
+    return TokenFile(dtype, offset, count)
+
+
+def _describe_npy(path: str, size: int, head: bytes, wanted: np.dtype | None) -> TokenFile:
+    stream = io.BytesIO(head)
+    try:
+        shape, _, dtype = _HEADER_READERS[npy.read_magic(stream)[0]](stream)
+    except Exception as error:  # NumPy lets several kinds through from Python's own parser
+        raise ValueError(f"{path} does not begin as a NumPy file does; replace it") from error
+    if len(shape) != 1 or dtype.kind not in "iu":
+        raise ValueError(
+            f"{path} holds {dtype}{list(shape)}, and not a flat array of integers; for rows that "
+            "are already cut, load {'tokens': np.load(path, mmap_mode='r')}"
+        )
+    if wanted is not None and wanted.newbyteorder("=") != dtype.newbyteorder("="):
+        raise ValueError(f"{path} holds {dtype}, but dtype is {wanted}; leave dtype out")
+    expected = stream.tell() + shape[0] * dtype.itemsize
+    if size != expected:
+        raise ValueError(
+            f"{path} has {size:,} bytes, and its header promises {expected:,}; replace the file"
+        )
+    return TokenFile(dtype, stream.tell(), shape[0])

@@ -1,0 +1,203 @@
+"""`Tokens`."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dali_jax_sharding._util import arguments, hashing
+from dali_jax_sharding.datasets import digests, rows, values
+from dali_jax_sharding.datasets.columns import whole_samples
+from dali_jax_sharding.datasets.contract import (
+    WHOLE,
+    Field,
+    Fields,
+    Fingerprint,
+    ReadContext,
+    Samples,
+    Traits,
+)
+from dali_jax_sharding.datasets.dataset import Dataset
+from dali_jax_sharding.datasets.formats import token_files
+from dali_jax_sharding.datasets.formats.paths import Paths, locate
+from dali_jax_sharding.datasets.ranges import FileStatus, MappedFiles
+from dali_jax_sharding.datasets.storage import Storage
+from dali_jax_sharding.datasets.watch import Watch
+from dali_jax_sharding.placement import buffers
+
+_HEADS_AT_ONCE = 64
+
+
+class Tokens(Dataset):
+    """Flat files of tokens, cut into rows of `length` for predicting the next token.
+
+    Row i of a file has int32 `"tokens"`, its tokens from `i * length` up to `(i + 1) * length`, and
+    `"targets"`, which are one further on. What is left at a file's end is not used.
+
+    Args:
+        paths: `.npy` or raw files: a path, a pattern, a URL, or a list of them.
+        length: the tokens in a row.
+        dtype: the type of the tokens in raw files.
+        eos: the token that ends a document. With it, a row also has `"segment_ids"`, from 1, and
+            `"positions"`, from 0. Both start anew in each row and after each `eos`.
+        offset: the bytes of a raw file's header.
+        storage_options: for URLs, the settings of the object store.
+
+    Example:
+        >>> import numpy as np, dali_jax_sharding as djs
+        >>> np.uint16([5, 6, 0, 7, 8]).tofile("text.bin")
+        >>> row = djs.Tokens("text.bin", 4, dtype="uint16", eos=0)[0]
+        >>> [row[name].tolist() for name in ("tokens", "targets", "segment_ids", "positions")]
+        [[5, 6, 0, 7], [6, 0, 7, 8], [1, 1, 1, 2], [0, 1, 2, 0]]
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        length: int,
+        *,
+        dtype: DTypeLike | None = None,
+        eos: int | None = None,
+        offset: int = 0,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._length = arguments.integer("length", length, least=1)
+        self._eos = None if eos is None else arguments.integer("eos", eos, least=0)
+        raw = _integer_type(dtype), arguments.integer("offset", offset, least=0)
+        storage, self._paths = locate(paths, storage_options)
+        self._statuses = [_status(storage, path) for path in self._paths]
+        self._ranges = storage.ranges(self._paths, self._statuses)
+        self._files = [
+            token_files.describe(path, status.size, head, *raw)
+            for path, status, head in zip(self._paths, self._statuses, self._heads(), strict=True)
+        ]
+        for path, file in zip(self._paths, self._files, strict=True):
+            if file.count <= self._length:
+                raise ValueError(
+                    f"{path} has {file.count:,} tokens, and one row with its last target needs "
+                    f"{self._length + 1:,}; leave the file out, or join it to another"
+                )
+            if (self._eos or 0) > min(np.iinfo(file.dtype).max, 2**31 - 1):
+                raise ValueError(f"eos={eos} cannot occur in {path}, which holds {file.dtype}")
+        self._starts = np.cumsum([0, *((file.count - 1) // self._length for file in self._files)])
+
+    def _heads(self) -> Iterator[bytes]:
+        sizes = np.array([status.size for status in self._statuses])
+        for files in np.array_split(np.arange(len(sizes)), 1 + len(sizes) // _HEADS_AT_ONCE):
+            stops = np.minimum(sizes[files], token_files.HEAD_BYTES)
+            yield from map(bytes, self._ranges.read(files, np.zeros_like(files), stops, Watch()))
+
+    def __len__(self) -> int:
+        return self._stored_length()
+
+    def _stored_length(self) -> int:
+        return int(self._starts[-1])
+
+    def _sample_fields(self) -> Fields:
+        names = ["tokens", "targets", *(() if self._eos is None else ("segment_ids", "positions"))]
+        return {name: Field(np.dtype(np.int32), (name,), 1) for name in names}
+
+    def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
+        if fields is WHOLE:
+            return whole_samples(self, indices, context)
+        windows, samples = self._windows(indices, context), Samples({})
+        if not np.can_cast(windows.dtype, np.int32) and values.beyond_int32(windows):
+            problems = map(values.beyond_int32, windows)
+            samples.errors = {row: error for row, error in enumerate(problems) if error}
+        made = {"tokens": windows[:, :-1], "targets": windows[:, 1:]}
+        if "segment_ids" in fields or "positions" in fields:
+            made["segment_ids"], made["positions"] = _segments(made["tokens"] == self._eos)
+        for name, field in fields.items():
+            column = made[name]
+            samples.columns[name] = (
+                column if field.uncast else buffers.aligned_copy(column, np.int32)
+            )
+        return samples
+
+    def _windows(self, indices: np.ndarray, context: ReadContext) -> np.ndarray:
+        """Reads each row's `length + 1` tokens."""
+        owners = np.searchsorted(self._starts, indices, side="right") - 1
+        own_rows, width = indices - self._starts[owners], self._length + 1
+        if isinstance(self._ranges, MappedFiles):
+            cuts, parts = rows.by_owner(owners), []
+            for cut in cuts:  # a file's rows are one strided array, so one call gathers them
+                number = int(owners[cut[0]])
+                file, count = self._files[number], self._starts[number + 1] - self._starts[number]
+                strides = self._length * file.dtype.itemsize, file.dtype.itemsize
+                whole = self._ranges.whole(number)
+                parts.append(
+                    np.ndarray((count, width), file.dtype, whole, file.offset, strides)[
+                        own_rows[cut]
+                    ]
+                )
+        else:
+            files = [self._files[number] for number in owners.tolist()]
+            offsets, sizes = np.array([(file.offset, file.dtype.itemsize) for file in files]).T
+            starts = offsets + own_rows * self._length * sizes
+            read = self._ranges.read(owners, starts, starts + width * sizes, context.watch)
+            parts = [data.view(file.dtype)[None] for data, file in zip(read, files, strict=True)]
+            cuts = list(np.arange(len(indices))[:, None])
+        if len(parts) == 1:
+            return parts[0]
+        windows = np.empty((len(indices), width), np.result_type(*{part.dtype for part in parts}))
+        for cut, part in zip(cuts, parts, strict=True):
+            windows[cut] = part
+        return windows
+
+    def _sample_name(self, index: int) -> str:
+        file = int(np.searchsorted(self._starts, index, side="right")) - 1
+        return f"{self._paths[file]}, row {index - self._starts[file]}"
+
+    def _sample_lengths(self, name: str) -> np.ndarray | None:
+        return np.full(len(self), self._length)
+
+    @functools.cached_property
+    def _contents(self) -> str:
+        some = digests.hash_some(self, {"tokens": self._sample_fields()["tokens"]})
+        return hashing.digest([file.count for file in self._files], some)
+
+    def _state_fingerprint(self) -> Fingerprint:
+        return Fingerprint(self._contents, recipe=(f"Tokens of {self._length}, eos {self._eos}",))
+
+    def _cache_revision(self, fields: Fields) -> str:
+        return hashing.digest(self._statuses)
+
+    def _dataset_traits(self) -> Traits:
+        return Traits(readers=self._ranges.readers)
+
+    def _origin_in_repr(self) -> str:
+        return f" of {self._length:,} tokens in {len(self._files):,} file(s)"
+
+
+def _integer_type(dtype: DTypeLike | None) -> np.dtype | None:
+    if dtype is None:
+        return None
+    try:
+        if (found := np.dtype(dtype)).kind in "iu":
+            return found
+    except TypeError:
+        pass
+    raise TypeError(f"dtype must be an integer type, such as 'uint16'; got {dtype!r:.80}")
+
+
+def _status(storage: Storage, path: str) -> FileStatus:
+    status = storage.status(path)
+    if status is None or not status.size:
+        raise ValueError(f"{path} is empty, or is no file; leave it out")
+    return status
+
+
+def _segments(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers the documents of each row, and the tokens of each, given where documents end."""
+    begins = np.ones_like(ends)
+    begins[:, 1:] = ends[:, :-1]
+    firsts = np.flatnonzero(begins)
+    sizes, columns = np.diff(firsts, append=ends.size), firsts % ends.shape[1]
+    numbers = np.arange(len(firsts))
+    numbers -= np.maximum.accumulate(numbers * (columns == 0)) - 1  # from 1 in each row
+    segment_ids, own_first = (
+        np.repeat(x.astype(np.int32), sizes).reshape(ends.shape) for x in (numbers, columns)
+    )
+    return segment_ids, np.arange(ends.shape[1], dtype=np.int32) - own_first
