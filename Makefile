@@ -19,7 +19,7 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'jax[cuda12]'")
 # used. Were it forbidden to, every process that a test starts would compile JAX again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-newest lint docs bench clean
+.PHONY: demo test test-all test-oldest test-newest test-s3 lint docs bench clean
 
 # $(call environment,PYTHON,EXTRAS,MORE REQUIREMENTS)
 define environment
@@ -52,6 +52,16 @@ test: .venv/test/ready
 
 test-oldest test-newest: test-%: .venv/%/ready
 	$(<D)/bin/python -m pytest $(PYTEST_ARGS) $(JAX_TESTS)
+
+# The tests of buckets, against a real S3 server that they start on 127.0.0.1.
+MINIO ?= $(or $(shell command -v minio),$(CURDIR)/.venv/minio/bin/minio)
+
+$(CURDIR)/.venv/minio/bin/minio:
+	@command -v micromamba >/dev/null || { echo "put minio or micromamba on the PATH"; exit 1; }
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/minio" --channel conda-forge minio-server
+
+test-s3: .venv/test/ready $(MINIO)
+	MINIO="$(MINIO)" $(<D)/bin/python -m pytest tests/remote/test_buckets.py
 
 test-all: test test-oldest test-newest
 
