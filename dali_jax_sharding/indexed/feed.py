@@ -73,7 +73,10 @@ class IndexedFeed(Feed[int]):
 
     def read(self) -> LocalBatch[int]:
         local_rows = self.blocks.rows * len(self.blocks.local)
-        ahead = self._stage.batches_ahead(local_rows) if self.plan.read_ahead else 0
+        # `load` reads the very first batch for its checks, also in a job that is about to resume
+        # elsewhere. Nothing more is fetched over a network until the second batch is asked for.
+        pause = self._stage.remote and (self._unrequested.epoch, self._unrequested.mark) == (0, 0)
+        ahead = self._stage.batches_ahead(local_rows) if self.plan.read_ahead and not pause else 0
         while len(self._pending) <= ahead:
             self._request_batch()
         at, pending = self._pending.popleft()
@@ -89,7 +92,8 @@ class IndexedFeed(Feed[int]):
                 upcoming.start_on(transformer)
         if at == self.start and self.plan.shared_rows:
             self._shared_rows = self._hash_shared_rows(at, blocks, results)
-        return self._local_batch(at, blocks, results)
+        batch = self._local_batch(at, blocks, results)
+        return dataclasses.replace(batch, pause=True) if pause else batch
 
     def _request_batch(self) -> None:
         at, batching, rows = self._unrequested, self.plan.batching, self.blocks.rows

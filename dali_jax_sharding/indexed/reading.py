@@ -63,7 +63,7 @@ class ReadStage:
     def __init__(self, dataset: Readable, fields: Fields, threads: int) -> None:
         self._dataset, self._fields, self.threads = dataset, fields, threads
         self._pool = _Pool(threads)
-        self._remote = dataset._dataset_traits().remote
+        self.remote = dataset._dataset_traits().remote
         # Both are taken from the latest part. Until there is one, reading is assumed to be slow.
         self._row_seconds, self._row_bytes = _PART_SECONDS, 0.0
 
@@ -72,7 +72,7 @@ class ReadStage:
             read = functools.partial(self._dataset._read_samples, indices, self._fields, context)
             return PendingRead([], read)
         worth = math.ceil(len(indices) * self._row_seconds / _PART_SECONDS)
-        count = 1 if self._remote else max(1, min(worth, self.threads, len(indices)))
+        count = 1 if self.remote else max(1, min(worth, self.threads, len(indices)))
         cuts = [
             slice(len(indices) * i // count, len(indices) * (i + 1) // count) for i in range(count)
         ]
@@ -89,7 +89,7 @@ class ReadStage:
         """Says how many batches to read ahead: enough to keep the pool busy, if memory allows."""
         if self.threads <= 1 or not self._row_bytes:
             return 1
-        if self._remote:
+        if self.remote:
             wanted = math.ceil(_ROWS_PER_REQUEST * self.threads / batch_rows)
             wanted = min(max(wanted, _FEWEST_REMOTE_AHEAD), _MOST_REMOTE_AHEAD)
         else:

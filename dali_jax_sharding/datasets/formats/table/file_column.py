@@ -3,7 +3,7 @@
 import hashlib
 import os
 import string
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -43,9 +43,10 @@ class FileColumn:
         self._name, self._stored, self._template = name, stored, template
         self._origins, self._finders = origins, finders
         self._storage = finders[0].storage
-        # Each object's status at its first read, which later reads are held to. Zeros take no
-        # memory until they are written to, which they never are for local files.
-        self._seen = np.zeros((int(origins.starts[-1]), 2), np.int64)
+        # Each object's status at its first read, which later reads are held to: for the names as
+        # written, and as respelt. Zeros take no memory until they are written to, which they
+        # never are for local files.
+        self._seen, self._seen_respelt = np.zeros((2, int(origins.starts[-1]), 2), np.int64)
         self._formats_numbers = any(part[2] for part in string.Formatter().parse(template))
 
     def _written(self, value: object) -> str:
@@ -91,40 +92,34 @@ class FileColumn:
             except (TypeError, ValueError) as error:
                 errors[row] = error
         found: list[np.ndarray | None] = [None] * len(indices)
-        errors |= self._read_into(found, names, indices, context)
-        # Other spellings are tried only for a file that is missing, since they cost lookups.
-        respelt = {}
-        for row, (finder, name) in names.items():
-            if isinstance(errors.get(row), FileNotFoundError) and may_be_respelt(name):
-                respelt[row] = finder, finder.find(name)[0]
-                del errors[row]
-        if respelt:
-            errors |= self._read_into(found, respelt, indices, context)
-        return found, errors
 
-    def _read_into(
-        self,
-        found: list[np.ndarray | None],
-        names: dict[int, tuple[FileFinder, str]],
-        indices: np.ndarray,
-        context: ReadContext,
-    ) -> dict[int, Exception]:
-        """Reads the file of each row in `names`, and returns the errors."""
-        rows = list(names)
-        paths = [os.path.join(finder.root, name) for finder, name in names.values()]
-        seen = self._seen[indices[rows]]
-        files, errors = self._storage.read_files(paths, seen, context.watch)
-        if self._storage.remote:
-            self._seen[indices[rows]] = seen
-        for row, file in zip(rows, files, strict=True):
-            found[row] = file
-        return {rows[i]: error for i, error in errors.items()}
+        def read_named(seen: np.ndarray) -> None:
+            rows = list(names)
+            paths = [os.path.join(finder.root, name) for finder, name in names.values()]
+            statuses = seen[indices[rows]]
+            files, failures = self._storage.read_files(paths, statuses, context.watch)
+            if self._storage.remote:
+                seen[indices[rows]] = statuses
+            for row, file in zip(rows, files, strict=True):
+                found[row] = file
+            errors.update({rows[i]: error for i, error in failures.items()})
+
+        read_named(self._seen)
+        # Other spellings are tried only for a file that is missing, since they cost lookups.
+        missing = [row for row in errors if isinstance(errors[row], FileNotFoundError)]
+        if names := {row: names[row] for row in missing if may_be_respelt(names[row][1])}:
+            _look_up(names.values())
+            for row, (finder, name) in names.items():
+                names[row] = finder, finder.find(name)[0]
+                del errors[row]
+            read_named(self._seen_respelt)
+        return found, errors
 
     def statuses(self, indices: np.ndarray) -> list[FileStatus | None]:
         """Describes the file of each row. A null or a missing file gives None."""
         listed = zip(indices.tolist(), self._stored.python_values(indices), strict=True)
         names = [None if v is None else (self._finder(i), self._written(v)) for i, v in listed]
-        self._storage.look_up(os.path.join(f.root, f.name(n)) for f, n in filter(None, names))
+        _look_up([name for name in names if name])
         return [name and name[0].find(name[1])[1] for name in names]
 
     def revision(self) -> str:
@@ -138,3 +133,8 @@ class FileColumn:
                 hasher.update(np.array(found, "<i8").tobytes())
                 progress.advance(len(indices))
         return hasher.hexdigest()
+
+
+def _look_up(names: Collection[tuple[FileFinder, str]]) -> None:
+    for finder in {finder for finder, _ in names}:
+        finder.look_up(name for own, name in names if own is finder)

@@ -1,0 +1,145 @@
+"""Datasets in an S3 bucket, against local copies. `make test-s3` runs these on a real MinIO."""
+
+import datetime
+import pickle
+import traceback
+import unicodedata
+
+import numpy as np
+import obstore
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+
+import dali_jax_sharding as djs
+from tests import data
+from tests.helpers import epochs
+from tests.object_server import SECRET
+from tests.remote.helpers import assert_like_local, numbered, token_file
+
+NAMES = [
+    *"a.bin B.bin a-b.bin a/0.bin a/1.bin a/deep/er/2.bin a.b/3.bin b/10.bin b/9.bin".split(),
+    *("b/with space.bin", "b/100%20+&=#.bin", "b/x[1].bin", "b/{y,z}.bin", "b/note.txt"),
+    *("b/é.bin", unicodedata.normalize("NFD", "b/è.bin"), "b/.hidden.bin", ".git/4.bin"),
+]
+
+
+def both(bucket, make, name, *arguments, **options):
+    remote = make(f"{bucket.url}/{name}", *arguments, storage_options=bucket.options, **options)
+    return remote, make(f"{bucket.path}/{name}", *arguments, **options), bucket.url, bucket.path
+
+
+def test_patterns_find_what_they_find_on_a_disk(bucket):
+    for i, name in enumerate(NAMES):
+        data.write(bucket.path / name, bytes([i]) * 4)
+    bucket.sync()
+    assert_like_local(*both(bucket, djs.Files, ""))
+    patterns = "b/ a *.bin */*.bin **/*.bin a/** b/?.bin [ab]/1* a/{0..1}.bin {a,b} b/*.{bin,jpg}"
+    for pattern in [*patterns.split(), "b/x[1].bin", "b/{y,z}.bin", "b/.hidden.bin", "a/../B.bin"]:
+        remote, local, *_ = both(bucket, djs.Files, pattern)
+        assert [bytes(s["data"]) for s in remote] == [bytes(s["data"]) for s in local], pattern
+    for pattern, error in [("a/{0..2}.bin", "2.bin.*does not exist"), ("*.png", "matches no file")]:
+        with pytest.raises(ValueError, match=error):
+            djs.Files(f"{bucket.url}/{pattern}", storage_options=bucket.options)
+
+
+def test_a_listing_of_several_pages(bucket):
+    numbered(bucket.path, 1003)
+    bucket.sync()
+    for pattern in ("", "{{000..999},{1000..1002}}.bin"):
+        remote, local, *_ = both(bucket, djs.Files, pattern)
+        assert len(remote) == 1003
+        with djs.load(remote, batch_size=2) as there, djs.load(local, batch_size=2) as here:
+            assert there.get_state() == here.get_state()
+
+
+def test_an_image_folder(bucket):
+    for i, name in enumerate(["cat/1", "cat/in/2", "cat/z", "cat.b/3", "dög/4", "dög/.5", "6"]):
+        data.write(bucket.path / f"{name}.png", bytes([i]) * 4)
+    bucket.sync()
+    with pytest.warns(UserWarning, match="passed over 2 file"):
+        remote, *others = both(bucket, djs.ImageFolder, "")
+    assert_like_local(remote, *others)
+    assert pickle.loads(pickle.dumps(remote))[1]["data"].tolist() == [2] * 4
+    with pytest.raises(ValueError, match="is not a folder"):
+        djs.ImageFolder(f"{bucket.url}/ca", storage_options=bucket.options)
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+@pytest.mark.parametrize("make", [djs.Manifest, djs.Table])
+def test_a_list_of_files(bucket, make):
+    numbered(bucket.path / "files", 40)
+    data.write(bucket.path / "files" / unicodedata.normalize("NFD", "é.bin"), bytes(16))
+    names = [f"files/{i:03}.bin" for i in range(41)] + ["files\\001.bin", "./files/é.bin"]
+    rows = [f"{name},{i % 3}\n" for i, name in enumerate(names)]
+    data.write(bucket.path / "list.csv", "".join(["path,label\n", *rows]).encode())
+    bucket.sync()
+    options = {"files": ["path"]} if make is djs.Table else {}
+    remote, local, url, path = both(bucket, make, "list.csv", **options)
+    assert_like_local(remote, local, url, path, on_error="skip", batch_size=16)
+    with pytest.raises(djs.DataError, match="040.bin.*no object"):
+        epochs(djs.load(remote, batch_size=16))
+    options["storage_options"] = bucket.options
+    assert make(path / "list.csv", root=url, **options).name(3).endswith(f"{url}/files/003.bin")
+    assert make(f"{url}/list.csv", root=path, **options).name(3).endswith(f"{path}/files/003.bin")
+
+
+def test_tables_of_every_kind(bucket):
+    table = pa.table({"x": np.arange(6), "y": np.arange(6) / 2})
+    pyarrow.parquet.write_table(table, bucket.path / "0.parquet")
+    pyarrow.feather.write_feather(table, bucket.path / "1.arrow", compression="uncompressed")
+    data.write(bucket.path / "2.jsonl", b'{"x": 7, "y": 0.25}\n')
+    data.write(bucket.path / "3.csv", "x\ty\n8\t1.5\n".encode("utf-16"))
+    bucket.sync()
+    assert_like_local(*both(bucket, djs.Table, "*"))
+
+
+def test_tokens(bucket):
+    token_file(bucket.path / "0.bin", 300, 8), token_file(bucket.path / "1.bin", 400, 8)
+    bucket.sync()
+    tokens = both(bucket, djs.Tokens, "*.bin", 8, dtype="int32", eos=12)
+    assert_like_local(*tokens, batch_size=256, shuffle=djs.runs(16))
+
+
+@pytest.mark.parametrize("change", ["changed", "been deleted"])
+@pytest.mark.parametrize("kind", ["files", "table", "tokens"])
+def test_a_changed_object_is_an_error_and_no_bad_sample(bucket, kind, change):
+    numbered(bucket.path, 4)
+    data.write(bucket.path / "ids.csv", b"id\n000\n001\n002\n003\n")
+    bucket.sync()
+    dataset = {
+        "files": lambda: both(bucket, djs.Files, "*.bin"),
+        "table": lambda: both(bucket, djs.Table, "ids.csv", files={"id": "{}.bin"}),
+        "tokens": lambda: both(bucket, djs.Tokens, "*.bin", 3, dtype="int32"),
+    }[kind]()[0]
+    assert len(list(dataset)) == 4
+    (bucket.path / "other").write_bytes(bytes(16))  # the same size, and likely the same second
+    (bucket.path / "other").replace(bucket.path / "002.bin")
+    if change == "been deleted":
+        (bucket.path / "002.bin").unlink()
+    bucket.sync()
+    with pytest.raises(djs.DataError, match=f"002.bin has {change} since"):
+        epochs(djs.load(dataset, batch_size=4, on_error="skip"))
+
+
+def test_signed_urls(bucket):
+    for i in range(2):
+        token_file(bucket.path / f"a+b {i}.bin", 5 + i, 4)
+    bucket.sync()
+    names, hour = ["a+b 0.bin", "a+b 1.bin"], datetime.timedelta(hours=1)
+    signed = obstore.sign(bucket.store, "GET", names, hour)
+    remote = djs.Tokens(signed, 4, dtype="int32")
+    local = djs.Tokens([bucket.path / name for name in names], 4, dtype="int32")
+    url = bucket.url.replace("s3:/", bucket.options["endpoint"])
+    assert_like_local(remote, local, url, bucket.path)
+
+
+def test_wrong_keys_and_buckets(bucket, request):
+    if not bucket.real:
+        request.getfixturevalue("server").fault = lambda r: 403 if "nothing" not in r.path else None
+    with pytest.raises(djs.DataError, match="403.*check the credentials") as caught:
+        djs.Files(bucket.url, storage_options={**bucket.options, "secret_access_key": SECRET * 2})
+    assert "test-" not in "".join(traceback.format_exception(caught.value))
+    with pytest.raises(djs.DataError, match="cannot list s3://nothing: .*404"):
+        djs.ImageFolder("s3://nothing", storage_options=bucket.options)
