@@ -31,6 +31,18 @@ def folder(tmp_path):
 
 
 @pytest.fixture
+def dlpack(monkeypatch):
+    """Sends DALI's real CPU tensors down the path that GPU tensors take."""
+    monkeypatch.setattr("dali_jax_sharding.dali.tensors.on_host", lambda batch: False)
+
+
+@pytest.fixture(params=["host", "dlpack"])
+def hand_off(request):
+    if request.param == "dlpack":
+        request.getfixturevalue("dlpack")
+
+
+@pytest.fixture
 def gpus():
     try:
         return jax.devices("gpu")

@@ -21,7 +21,7 @@ _TESTED_VERSIONS = "2.4"
 _NEEDED = {
     "nvidia.dali": "pipeline._collect_ops types.PipelineAPIType backend.GetCUDADeviceCount",
     "Pipeline": """_api_type _built _check_api_type_scope _checkpoint _consumer_iter
-        _enable_checkpointing _epoch_idx _get_checkpoint _graph_out _names_and_devices
+        _enable_checkpointing _epoch_idx _feed_input _get_checkpoint _graph_out _names_and_devices
         _next_op_id_counter _conditionals_enabled _ops _pipe _py_graph_built
         _restore_state_from_checkpoint _shutdown _sinks""",
     "operator": """_op._init_args _op._operator_name _op.schema.HasRandomStateArg
@@ -287,8 +287,8 @@ class Source:
     """It is a function of the position, so a checkpoint can resume it."""
     endless: bool
     """It starts again after its last batch, without ending the epoch."""
-    lends_memory: bool
-    """DALI may pass the source's own buffer on, and the source may then overwrite it."""
+    lends_gpu_memory: bool
+    """DALI reads the source's own buffer on a GPU, which the source may later overwrite."""
 
 
 def sources(pipeline: Pipeline) -> list[Source]:
@@ -298,14 +298,12 @@ def sources(pipeline: Pipeline) -> list[Source]:
         if operator.kind == "ExternalSource":
             group = getattr(operator.handle, "_group", None)
             given = getattr(group, "source_desc", None)
+            lends = getattr(operator.handle._op, "_no_copy", False) or getattr(group, "parallel", False)
             found.append(
                 Source(
                     indexed=bool(given and given.kind.name == "CALLABLE" and given.has_inputs),
                     endless=bool(given and given.cycle in (True, "quiet")),
-                    lends_memory=bool(
-                        getattr(operator.handle._op, "_no_copy", False)
-                        or getattr(group, "parallel", False)
-                    ),
+                    lends_gpu_memory=operator.handle._op.device == "gpu" and bool(lends),
                 )
             )
     return found
@@ -334,6 +332,15 @@ def take_over(pipeline: Pipeline) -> None:
     """
     pipeline._api_type = types.PipelineAPIType.SCHEDULED
     pipeline._check_api_type_scope = contextlib.nullcontext
+
+
+def feed(pipeline: Pipeline, source: str, rows: np.ndarray | Sequence[np.ndarray]) -> None:
+    """Gives a batch to an `external_source` of a built pipeline.
+
+    The public `feed_input` first searches all operators for the source. With a source for each
+    field, a step would then take time in proportion to the square of the number of fields.
+    """
+    pipeline._feed_input(source, rows)
 
 
 def is_checkpointing(pipeline: Pipeline) -> bool:

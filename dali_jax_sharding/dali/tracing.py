@@ -34,8 +34,8 @@ def trace(
     """Calls the transform inside a new pipeline, and describes the graph that it makes.
 
     `options` are the arguments of `Pipeline`. The pipeline is not yet built, and its outputs are
-    `Graph.computed`. On the CPU it does not copy the fields that it is fed, so they must stay
-    unchanged until the step has finished.
+    `Graph.computed`. Feeding it copies no field, which would hold the GIL, so the fields must stay
+    unchanged until the step has finished. DALI keeps their memory out of the outputs.
     """
     try:
         pipeline = _define(transform, fields, options)
@@ -77,7 +77,6 @@ def _define(
     transform: Transform, fields: Mapping[str, Field], options: Mapping[str, Any]
 ) -> Pipeline:
     """Makes a pipeline whose function returns the fields' nodes and the transform's result."""
-    lend = options["device_id"] is None
 
     @do_not_convert  # DALI rewrites what `define` calls, to find each `if` on a node
     def nested(sample: Mapping[str, DataNode]) -> dict[str, Any]:
@@ -87,7 +86,7 @@ def _define(
         sample = {}
         for i, name in enumerate(fields):
             layout = fields[name].layout or None
-            sample[name] = fn.external_source(name=f"field {i}", layout=layout, no_copy=lend)
+            sample[name] = fn.external_source(name=f"field {i}", layout=layout, no_copy=True)
         return sample, transform(nested(sample))
 
     try:

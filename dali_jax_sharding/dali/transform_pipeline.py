@@ -72,10 +72,10 @@ class TransformPipeline:
         self._lent = {field: fields[field] for field in self._graph.fed}
         try:
             for field, source in self._graph.fed.items():
-                pipeline.feed_input(source, fields[field])
+                private.feed(pipeline, source, fields[field])
             for generator in range(self._graph.generators):
                 state = tracing.generator_state(seed, epoch, generator, position, rows)
-                pipeline.feed_input(tracing.generator_source(generator), state)
+                private.feed(pipeline, tracing.generator_source(generator), state)
             pipeline.schedule_run()
         except Exception as error:
             raise self._failure(error) from error
@@ -101,25 +101,9 @@ class TransformPipeline:
         except Exception as error:
             raise self._failure(error) from error
         self.layouts = self.layouts or {name: batch.layout() for name, batch in batches.items()}
-        outputs = {
-            name: self._own(tensors.to_rows(batch, copy=False)) for name, batch in batches.items()
-        }
+        outputs = {name: tensors.to_rows(batch, copy=False) for name, batch in batches.items()}
         pipeline.release_outputs()
         return outputs
-
-    def _own(self, rows: Rows) -> Rows:
-        """Copies an output that is still a field's memory, as after `fn.reshape`."""
-        if isinstance(rows, np.ndarray | list) and self._is_lent(rows):
-            return [row.copy() for row in rows]
-        return rows
-
-    def _is_lent(self, rows: HostRows) -> bool:
-        # DALI passes on the memory of a whole batch or of none of it, so it is enough to look at
-        # one row. That row must not be empty, since an empty array shares memory with nothing.
-        i = next((i for i in range(len(rows)) if rows[i].size), 0)
-        return any(
-            np.may_share_memory(_row(rows, i), _row(field, i)) for field in self._lent.values()
-        )
 
     def _failure(self, error: Exception) -> DataError:
         self.close()  # a failed pipeline is invalid, so the next block gets a new one
@@ -136,7 +120,3 @@ class TransformPipeline:
         if self._pipeline is not None:
             private.shut_down(self._pipeline)
             self._pipeline = None
-
-
-def _row(rows: HostRows, i: int) -> np.ndarray:
-    return rows[i] if isinstance(rows, list) else rows[i : i + 1]  # a view, also of scalars

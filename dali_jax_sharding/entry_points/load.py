@@ -57,7 +57,8 @@ def load(
         collate: `pad_to(...)` or `resize_to(...)` for each ragged output.
         on_error: `"raise"` a `DataError` for a bad sample, or `"skip"` it with a warning.
         prefetch: how many batches a background thread assembles ahead; 0 means no such thread.
-        num_threads: DALI's threads in this process; by default, the cores it may use.
+        num_threads: DALI's threads in this process; by default, the cores it may use, but at most
+            8 for each GPU.
         repeat: gives one endless epoch with no padding, for training by steps. Pass k over the
             dataset has the order that epoch k would have.
         index: the name of an added output with each row's index in `dataset`.

@@ -50,6 +50,8 @@ class LocalBatch(Generic[M]):
     """DALI's names for the axes of the outputs that have them."""
     pause: bool = False
     """The next batch must not be read ahead, but only once the user asks for it."""
+    dali_seconds: float = 0.0
+    """How much of this `read` went to DALI. The rest of it counts as reading samples."""
 
 
 class Feed(abc.ABC, Generic[M]):

@@ -8,6 +8,7 @@ import numpy as np
 
 from dali_jax_sharding._util import arguments
 from dali_jax_sharding._util.nesting import KeyPath
+from dali_jax_sharding._util.stopwatch import Stopwatch
 from dali_jax_sharding.datasets import digests
 from dali_jax_sharding.datasets.contract import ReadContext
 from dali_jax_sharding.datasets.rows import as_list
@@ -30,11 +31,12 @@ class _PendingBlock:
     read: PendingRead
     started: Block | None = None
 
-    def start_on(self, transformer: BlockTransformer) -> Block:
+    def start_on(self, transformer: BlockTransformer, in_dali: Stopwatch) -> Block:
         """Waits for the samples, and hands them to DALI unless that has been done."""
         if self.started is None:
             self.started = Block(self.indices, self.epoch, self.position, self.read.result())
-            transformer.start(self.started)
+            with in_dali:
+                transformer.start(self.started)
         return self.started
 
 
@@ -64,6 +66,7 @@ class IndexedFeed(Feed[int]):
         self._pending = collections.deque()
         self._unrequested = self.start
         self._shared_rows: dict[str, str] = {}
+        self._in_dali = Stopwatch()
 
     @property
     def paths(self) -> Mapping[str, KeyPath]:
@@ -75,16 +78,20 @@ class IndexedFeed(Feed[int]):
         while len(self._pending) <= ahead:
             self._request_batch()
         at, pending = self._pending.popleft()
-        blocks = list(map(_PendingBlock.start_on, pending, self._transformers))
+        blocks = [
+            block.start_on(transformer, self._in_dali)
+            for block, transformer in zip(pending, self._transformers, strict=True)
+        ]
         results = []
         for i, transformer in enumerate(self._transformers):
             upcoming = self._pending[0][1][i] if ahead else None
             if upcoming and not self._stage.threads:
                 upcoming.read.wait()  # this thread reads it now, while DALI is still at work
-            results.append(self._skipper.finish(transformer, blocks[i]))
+            with self._in_dali:
+                results.append(self._skipper.finish(transformer, blocks[i]))
             # A read that is slow or stuck must not hold back the batch before it.
             if upcoming and upcoming.read.succeeded:
-                upcoming.start_on(transformer)
+                upcoming.start_on(transformer, self._in_dali)
         if at == self.start and self.plan.shared_rows:
             self._shared_rows = self._hash_shared_rows(at, blocks, results)
         return self._local_batch(at, blocks, results)
@@ -124,8 +131,10 @@ class IndexedFeed(Feed[int]):
             {**own, **self.plan.extras.of(b)} for b, (own, _) in zip(blocks, results, strict=True)
         ]
         outputs = {name: [block[name] for block in made] for name in made[0]}
+        layouts = self._transformers[0].layouts
+        in_dali = self._in_dali.take() if self.plan.prepared.graph.computed else 0.0
         return LocalBatch(
-            outputs, valid, batching.after(at), skipped, self._transformers[0].layouts
+            outputs, valid, batching.after(at), skipped, layouts, dali_seconds=in_dali
         )
 
     def _hash_shared_rows(

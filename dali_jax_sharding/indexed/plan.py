@@ -18,7 +18,7 @@ from dali_jax_sharding.order.repeated import Repeated
 from dali_jax_sharding.placement.assembly import Finish
 from dali_jax_sharding.placement.collate import Collate
 from dali_jax_sharding.placement.geometry import Blocks
-from dali_jax_sharding.placement.layout import Layout
+from dali_jax_sharding.placement.layout import Layout, default_threads
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +113,7 @@ def plan_load(
         blocks=blocks,
         shared_rows=[range(b * band, (b + 1) * band) for b in layout.shared_bands()],
         gpus=gpus,
-        dali_threads=max(1, threads // len(gpus)),
+        dali_threads=max(1, threads // len(gpus)) if num_threads else default_threads(len(gpus), gpus[0]),
         read_threads=read_threads,
         read_ahead=read_ahead,
         parallel_user_code=(readers or 1) > 1,

@@ -107,7 +107,7 @@ class Consumer:
                     warnings.warn(f"skipped {sample}: {reason}", stacklevel=3)
             valid, rows, stream = delivery.valid, delivery.rows, before.stream
             samples = len(stream.feed.blocks.local) * rows if valid is None else int(valid.sum())
-            meter = before.meter.plus(asked_at, samples)
+            meter = before.meter.plus(asked_at, samples, delivery.stages)
             after = Place(stream, after.slot, after.position, meter, (valid, rows))
             if stream.spans_processes:
                 processes.watchdog.note_progress()
@@ -194,9 +194,10 @@ class Consumer:
             self.place = place = Place(stream, first, stream.feed.start, old.meter, left=old)
         self._stop_previous(place)
 
-    def close(self) -> None:
+    def close(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """Stops the stream, and waits a little for its thread."""
-        if self.place.stream.queue.inherited:
+        # When the interpreter ends, an exit hook has closed the stream and modules may be gone.
+        if finalizing() or self.place.stream.queue.inherited:
             return
         with self._lock:
             self.closed = True
@@ -208,9 +209,8 @@ class Consumer:
                 place.stream.queue.join(prefetch.CLOSE_SECONDS)
             place = place.left
 
-    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # When the interpreter ends, an exit hook has closed the stream and modules may be gone.
-        if not finalizing() and hasattr(self, "_lock"):
+    def __del__(self) -> None:
+        if hasattr(self, "_lock"):
             self.close()
 
     def _move(self, before: Place, after: Place) -> bool:

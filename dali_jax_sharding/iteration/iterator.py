@@ -271,18 +271,22 @@ class ShardedIterator:
         Returns:
             `batches`, `samples` (this process's valid rows), `seconds`, `samples_per_second`,
             and the time spent inside `next()` as `wait_seconds` and `wait_fraction`.
+            `read_seconds`, `dali_seconds` and `assemble_seconds` divide the time that it took to
+            make those batches. If `next()` has to wait, the largest of the three is the limit.
         """
         return self.__consumer.place.meter.figures()
 
     def describe(self) -> str:
         """Returns a table of this process's blocks, rows and devices, and of what is copied.
 
-        The copies are measured, by comparing buffer addresses in the first batch.
+        The copies are measured, by comparing buffer addresses in the first batch. A last line
+        says so if only some of the GPUs run a pipeline.
         """
         assembler = self.__consumer.open_place().stream.assembler
         if not assembler.hand_offs:
             self.__consumer.upcoming()
-        return f"{self!r}\n{report.table(assembler.hand_offs)}"
+        parts = [report.table(assembler.hand_offs), report.idle_devices(assembler.hand_offs)]
+        return "\n".join([repr(self), *filter(None, parts)])
 
     def __repr__(self) -> str:
         try:

@@ -4,6 +4,19 @@ import time
 from typing import NamedTuple
 
 
+class Stages(NamedTuple):
+    """The seconds that the making of batches spent in each stage, working or waiting for it."""
+
+    read: float = 0.0
+    dali: float = 0.0
+    assemble: float = 0.0
+
+    def plus(self, other: "Stages") -> "Stages":
+        return Stages(
+            self.read + other.read, self.dali + other.dali, self.assemble + other.assemble
+        )
+
+
 class Meter(NamedTuple):
     """Counts deliveries, from the first call of `next()` to the end of the latest."""
 
@@ -12,13 +25,15 @@ class Meter(NamedTuple):
     waited: float = 0.0
     first: float = 0.0
     last: float = 0.0
+    stages: Stages = Stages()
 
-    def plus(self, asked_at: float, samples: int) -> "Meter":
+    def plus(self, asked_at: float, samples: int, stages: Stages) -> "Meter":
         """Adds a batch that was asked for at a time of `perf_counter`, and is delivered now."""
         now = time.perf_counter()
         first = self.first if self.batches else asked_at
         waited = self.waited + (now - asked_at)
-        return Meter(self.batches + 1, self.samples + samples, waited, first, now)
+        total = self.stages.plus(stages)
+        return Meter(self.batches + 1, self.samples + samples, waited, first, now, total)
 
     def figures(self) -> dict[str, float]:
         seconds = self.last - self.first
@@ -29,4 +44,7 @@ class Meter(NamedTuple):
             "samples_per_second": self.samples / seconds if seconds else 0.0,
             "wait_seconds": self.waited,
             "wait_fraction": self.waited / seconds if seconds else 0.0,
+            "read_seconds": self.stages.read,
+            "dali_seconds": self.stages.dali,
+            "assemble_seconds": self.stages.assemble,
         }

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from dali_jax_sharding.datasets.watch import STALL_SECONDS
 from dali_jax_sharding.errors import MisfitError
 from dali_jax_sharding.feed.contract import Feed, Position, State
 from dali_jax_sharding.iteration import forks
+from dali_jax_sharding.iteration.meter import Stages
 from dali_jax_sharding.iteration.prefetch import Prefetcher, Slot
+from dali_jax_sharding.placement import narrowing
 from dali_jax_sharding.placement.assembly import Assembler, Batch, Finish
 from dali_jax_sharding.placement.layout import Layout
 
@@ -32,6 +34,9 @@ class Delivery:
     skipped: dict[str, str]
     after: Position[Any]
     pause: bool
+    stages: Stages = Stages()  # noqa: RUF009 (it is immutable)
+    unchecked: Sequence[narrowing.RangeCheck] = ()
+    """The checks that must pass before anybody sees the batch. `Stream.wait` makes them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,14 +50,19 @@ class _BatchMaker:
         return self.assembler.context()
 
     def produce(self) -> Delivery:
+        started = time.perf_counter()
         with TraceAnnotation("djs.fetch"):
             step = self.feed.read()
         if not step.outputs:
             return Delivery({}, 0, None, {}, step.after, step.pause)
+        fetched = time.perf_counter()
         with TraceAnnotation("djs.assemble"):
-            batch = self.assembler.assemble(step.outputs, step.valid, step.layouts)
+            batch, unchecked = self.assembler.assemble(step.outputs, step.valid, step.layouts)
         rows = len(step.outputs[self.feed.names[0]][0])
-        return Delivery(batch, rows, step.valid, dict(step.skipped), step.after, step.pause)
+        reading = fetched - started - step.dali_seconds
+        stages = Stages(reading, step.dali_seconds, time.perf_counter() - fetched)
+        skipped = dict(step.skipped)
+        return Delivery(batch, rows, step.valid, skipped, step.after, step.pause, stages, unchecked)
 
     def pauses_after(self, item: Delivery) -> bool:
         return item.pause
@@ -93,7 +103,10 @@ class Stream:
                     "seconds; if it is stuck, give its reads a timeout",
                     stacklevel=2,
                 )
-        return slot.item
+        item = slot.item
+        if isinstance(item, Delivery) and item.unchecked:
+            return narrowing.first_misfit(item.unchecked) or item
+        return item
 
     def retire(self, promised: Slot[Delivery] | None) -> None:
         """Closes the stream to make way for another, and waits at most `STALL_SECONDS` for it.

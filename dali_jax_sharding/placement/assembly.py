@@ -13,11 +13,12 @@ import numpy as np
 from dali_jax_sharding._util import compat, nesting
 from dali_jax_sharding._util.nesting import KeyPath
 from dali_jax_sharding.errors import DataError, MisfitError
-from dali_jax_sharding.placement import buffers, report
+from dali_jax_sharding.placement import buffers, narrowing, report
 from dali_jax_sharding.placement.buffers import DeviceRows, Rows
 from dali_jax_sharding.placement.collate import Collate
 from dali_jax_sharding.placement.geometry import Blocks, Route, Shape, Shard, corner, plan_route
 from dali_jax_sharding.placement.layout import Layout
+from dali_jax_sharding.placement.narrowing import RangeCheck
 from dali_jax_sharding.placement.padding import PadTo
 
 Batch = dict[str, Any]
@@ -112,23 +113,27 @@ class Assembler:
         outputs: Mapping[str, Sequence[Rows]],
         valid: np.ndarray | None,
         layouts: Mapping[str, str],
-    ) -> Batch:
-        """Builds a batch from each output's local blocks. Call it inside `context`."""
+    ) -> tuple[Batch, list[RangeCheck]]:
+        """Builds a batch from each output's local blocks. Call it inside `context`.
+
+        It waits for no JAX kernel. The batch may be used only if the checks that come with it pass.
+        """
         batch, finish = {}, self._finish
+        unchecked: list[RangeCheck] = []
         for name, blocks in outputs.items():
             collate = finish.collate.get(name)
             dense = collate(name, blocks, layouts.get(name, "")) if collate else {name: blocks}
             if isinstance(collate, PadTo) and name not in self.hand_offs:
                 self._check_every_length(name, collate, dense[name][0])
             for key, rows in dense.items():
-                batch[key] = self._place(key, rows)
+                batch[key] = self._place(key, rows, unchecked)
         if finish.keys:
             batch[finish.keys] = jax.random.wrap_key_data(batch[finish.keys], impl="threefry2x32")
         if finish.mask:
             batch[finish.mask] = self.mask(valid, len(outputs[self._first][0]))
-        if not self._nested:
-            return batch
-        return nesting.nest((self._nested.get(name, (name,)), x) for name, x in batch.items())
+        if self._nested:
+            batch = nesting.nest((self._nested.get(name, (name,)), x) for name, x in batch.items())
+        return batch, unchecked
 
     def _check_every_length(self, name: str, pad: PadTo, padded: Rows) -> None:
         """Raises at the first batch for a length that would fail only when a batch needs it."""
@@ -141,9 +146,9 @@ class Assembler:
         """Places `(local blocks, rows)` flags, None for all true, like the first output's rows."""
         if valid is None:
             valid = np.ones((len(self._blocks.local), rows), bool)
-        return self._place(self._finish.mask or "", list(valid))
+        return self._place(self._finish.mask or "", list(valid), [])
 
-    def _place(self, name: str, blocks: Sequence[Rows]) -> jax.Array:
+    def _place(self, name: str, blocks: Sequence[Rows], unchecked: list[RangeCheck]) -> jax.Array:
         sample = buffers.common_shape(name, blocks)
         if (
             len(self._layout.processes) > 1
@@ -165,7 +170,7 @@ class Assembler:
         originals = [buffers.dense(rows, shape) for rows in blocks]
         arrays = originals
         if source != wanted:
-            arrays = [buffers.narrow(name, array, wanted) for array in arrays]
+            arrays = [narrowing.narrow(name, array, wanted, unchecked) for array in arrays]
         placed = _from_host(route, arrays) if on_host else _from_devices(route, arrays)
         if name and name not in self.hand_offs:
             measured = report.measure(route, self._blocks, originals, placed)

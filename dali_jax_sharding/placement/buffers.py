@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from dali_jax_sharding._util import compat
@@ -25,15 +24,14 @@ class DeviceRows:
     dtype: np.dtype
     export: Callable[[Shape], Any]
     """Returns all rows as one DLPack tensor of the given shape."""
-    export_row: Callable[[int], Any]
-    copy_row: Callable[[int, int], None]
-    """Copies a row to an address on the same device, and waits for the copy."""
+    padded: Callable[[Shape, int, np.ndarray], "DeviceRows"]
+    """Pads or cuts every row to a shape, along an axis and with a value, on the rows' device."""
 
     def __len__(self) -> int:
         return len(self.shapes)
 
 
-Rows = np.ndarray | list[np.ndarray] | DeviceRows | jax.Array
+Rows = np.ndarray | list[np.ndarray] | DeviceRows
 """One block of one output: dense or ragged on the host, or on a device."""
 
 
@@ -98,24 +96,3 @@ def dense(rows: Rows, shape: Shape) -> np.ndarray | jax.Array:
     if isinstance(rows, list):
         return np.stack(rows, out=aligned_empty(shape, rows[0].dtype))
     return rows
-
-
-def narrow(name: str, array: np.ndarray | jax.Array, dtype: np.dtype) -> np.ndarray | jax.Array:
-    """Converts 64-bit values to the 32 bits that JAX uses, which itself wraps them silently."""
-    with compat.enable_x64(True):
-        if array.size and dtype.kind in "iuf":
-            _check_range(name, array, dtype)
-        return aligned_copy(array, dtype) if isinstance(array, np.ndarray) else array.astype(dtype)
-
-
-def _check_range(name: str, array: np.ndarray | jax.Array, dtype: np.dtype) -> None:
-    limits: Any = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-    if dtype.kind == "f":  # infinities and NaN survive the conversion
-        xp: Any = np if isinstance(array, np.ndarray) else jnp
-        array = xp.where(xp.isfinite(array), array, 0)
-    for value in (array.min().item(), array.max().item()):
-        if not float(limits.min) <= value <= float(limits.max):
-            raise DataError(
-                f"output {name!r} is {array.dtype} and holds {value}, which does not fit in "
-                f"{dtype}; set jax_enable_x64, or split or rescale the values"
-            )

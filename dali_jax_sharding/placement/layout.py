@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.sharding import Sharding
 
-from dali_jax_sharding._util import compat, stacks
+from dali_jax_sharding._util import arguments, compat, stacks
 from dali_jax_sharding._util.compat import Device
 from dali_jax_sharding.placement.geometry import Bands, Blocks, Stack, bands_of
 
 Shardings = Sharding | Mapping[str, Sharding]
+
+_MOST_GPU_THREADS = 8
 
 
 class Layout:
@@ -148,6 +150,16 @@ class Layout:
 
 def cuda_ordinal(device: Device) -> int | None:
     return device.local_hardware_id if device.platform == "gpu" else None
+
+
+def default_threads(pipelines: int, gpu: int | None) -> int:
+    """Divides the cores among this process's pipelines, and gives the share of one of them.
+
+    A GPU pipeline gets only a few. The GPU does most of the work, and for each thread DALI's mixed
+    decoder reserves 16 MiB there and 16 MiB of pinned memory.
+    """
+    share = max(1, arguments.usable_cores() // pipelines)
+    return share if gpu is None or gpu < 0 else min(share, _MOST_GPU_THREADS)
 
 
 def requested_layout(sharding: Shardings | None, devices: Sequence[Device] | None) -> Layout | None:

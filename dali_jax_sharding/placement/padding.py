@@ -1,15 +1,11 @@
 """`pad_to`."""
 
 import dataclasses
-import functools
-import math
 from collections.abc import Iterable, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from dali_jax_sharding._util import arguments, compat
+from dali_jax_sharding._util import arguments
 from dali_jax_sharding.errors import DataError
 from dali_jax_sharding.placement import buffers
 from dali_jax_sharding.placement.buffers import DeviceRows, Rows
@@ -83,14 +79,7 @@ class PadTo(Collate):
 def _pad(rows: Rows, sample: Shape, axis: int, fill: np.ndarray) -> Rows:
     """Pads or cuts each row along `axis`, to the shape `sample`."""
     if isinstance(rows, DeviceRows):
-        return _pad_on_device(rows, sample, axis, fill)
-    if isinstance(rows, jax.Array):
-        with compat.enable_x64(True):
-            widths = [
-                (0, 0, 0),
-                *((0, new - old, 0) for new, old in zip(sample, rows.shape[1:], strict=True)),
-            ]
-            return jax.lax.pad(rows, fill, widths)  # a negative width cuts
+        return rows.padded(sample, axis, fill)
     padded = buffers.aligned_empty((len(rows), *sample), fill.dtype)
     for target, row in zip(padded, rows, strict=True):
         if axis:
@@ -99,39 +88,6 @@ def _pad(rows: Rows, sample: Shape, axis: int, fill: np.ndarray) -> Rows:
             target[: len(row)] = row[: len(target)]
         target[len(row) :] = fill
     return padded
-
-
-def _pad_on_device(rows: DeviceRows, sample: Shape, axis: int, fill: np.ndarray) -> jax.Array:
-    """Padding each row with JAX would compile once for each length, so DALI copies the rows.
-
-    It copies each to the start of a row of a new array, before anything else can see that. This
-    is the result, unless the rows must be cut or the padding lies between their values.
-    """
-    lengths = np.array([shape[axis] for shape in rows.shapes], np.int32)
-    outer, inner = math.prod(sample[:axis]), math.prod(sample[axis + 1 :])
-    room = sample[axis]
-    while room < lengths.max():  # doubling keeps the number of compiled shapes small
-        room *= 2
-    direct = outer == 1 and room == sample[axis]
-    shape = (len(rows), *sample) if direct else (len(rows), outer * room, inner)
-    with compat.enable_x64(True):
-        device = buffers.from_dlpack(rows.export_row(0)).device
-        fresh: jax.Array = jnp.full(shape, fill, device=device).block_until_ready()
-        for i in np.flatnonzero(lengths).tolist():
-            rows.copy_row(i, fresh.unsafe_buffer_pointer() + i * (fresh.nbytes // len(rows)))
-        return fresh if direct else _spread(fresh, lengths, fill, outer, sample[axis], sample)
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def _spread(
-    packed: jax.Array, lengths: jax.Array, fill: jax.Array, outer: int, length: int, sample: Shape
-) -> jax.Array:
-    """Lays out rows that each hold `outer` runs of their own length, in runs of `length`."""
-    own, place = lengths[:, None, None], jnp.arange(length)
-    source = (jnp.arange(outer)[:, None] * own + place).reshape(len(packed), -1, 1)
-    runs = jnp.take_along_axis(packed, source, axis=1, mode="clip")
-    runs = runs.reshape(len(packed), outer, length, -1)
-    return jnp.where((place < own)[..., None], runs, fill).reshape(len(packed), *sample)
 
 
 def pad_to(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import jax
 import numpy as np
 
+from dali_jax_sharding._util.compat import Device
 from dali_jax_sharding.placement.geometry import Blocks, Route, Shard
 
 
@@ -18,6 +19,8 @@ class HandOff:
     device: str
     copy: str | None
     """Why the shard is a copy; None if it is the block's own memory."""
+    made_on: frozenset[str]
+    """The devices whose memory its blocks came in. Blocks from the host have none."""
 
 
 def measure(
@@ -32,14 +35,20 @@ def measure(
         start = (
             source.ctypes.data if isinstance(source, np.ndarray) else source.unsafe_buffer_pointer()
         )
+        used = [sources[block] for block, _ in shard.cuts]
+        made_on = frozenset(_name(x.device) for x in used if not isinstance(x, np.ndarray))
         for device in shard.devices:
             shared = start <= addresses[device] < start + source.nbytes
             on_host = isinstance(source, np.ndarray)
             in_reach = device.platform == "cpu" if on_host else device == source.device
             copy = None if shared else _reason(shard, source.dtype != placed.dtype, in_reach)
             span = range(blocks.local[first], blocks.local[last] + 1)
-            hand_offs.append(HandOff(span, shard.rows, f"{device.platform}:{device.id}", copy))
+            hand_offs.append(HandOff(span, shard.rows, _name(device), copy, made_on))
     return hand_offs
+
+
+def _name(device: Device) -> str:
+    return f"{device.platform}:{device.id}"
 
 
 def _reason(shard: Shard, narrowed: bool, in_reach: bool) -> str:
@@ -70,6 +79,20 @@ def table(hand_offs: Mapping[str, Sequence[HandOff]]) -> str:
             lines.append((repr(name), _span(one.blocks), _span(one.rows), one.device, how))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def idle_devices(hand_offs: Mapping[str, Sequence[HandOff]]) -> str | None:
+    """Says so if some devices run pipelines, and others only receive their rows."""
+    every = [one for each in hand_offs.values() for one in each]
+    working = {device for one in every for device in one.made_on}
+    holding = {one.device for one in every}
+    if not working or holding <= working:
+        return None
+    return (
+        f"Only {len(working & holding)} of the {len(holding)} local devices decode and transform "
+        f"({', '.join(sorted(working))}), and the others receive copies. To use all of them, "
+        "shard the rows over every axis of the mesh, and reshard the batch in your step."
+    )
 
 
 def _span(span: range) -> str:

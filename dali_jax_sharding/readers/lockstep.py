@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
+from dali_jax_sharding._util.stopwatch import Stopwatch
 from dali_jax_sharding.dali import private
 from dali_jax_sharding.dali.pipelines import Pipeline
 from dali_jax_sharding.dali.reader_pipeline import ReaderPipeline
@@ -26,8 +27,11 @@ class Lockstep:
     """
 
     def __init__(self, pipelines: Mapping[int, Pipeline], schedule: Schedule | None) -> None:
-        self._running = {block: ReaderPipeline(one) for block, one in pipelines.items()}
+        self.in_sources = Stopwatch()
+        """Runs while Python sources are being called."""
+        self._running = {block: ReaderPipeline(one, self.in_sources) for block, one in pipelines.items()}
         self._schedule = schedule
+        self._started = False
         self._has_sources = any(map(private.sources, self.pipelines))
         self._busy: tuple[int, Cursor, float] | None = None  # the block being run, and since when
         self.cursor = Cursor()
@@ -123,8 +127,10 @@ class Lockstep:
 
     def _ended(self) -> list[int]:
         """Lists the blocks whose source has ended, and whose batches have all been taken."""
-        for _, one in self._each():
-            one.start()
+        if not self._started:
+            for _, one in self._each():
+                one.start()
+            self._started = True
         return [block for block, one in self._running.items() if one.ended]
 
     def _restart_if_ended(self) -> bool:

@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from dali_jax_sharding._util import arguments, hashing
+from dali_jax_sharding._util import hashing
 from dali_jax_sharding.dali import guards, pipelines, private
 from dali_jax_sharding.dali.pipelines import Pipeline
 from dali_jax_sharding.placement.geometry import Blocks
-from dali_jax_sharding.placement.layout import Layout
+from dali_jax_sharding.placement.layout import Layout, default_threads
 from dali_jax_sharding.readers.pipeline_call import PipelineCall
 
 
@@ -80,7 +80,7 @@ class PipelineFactory:
         call = self.call
         shard = {"shard_id": block, "num_shards": blocks.count, **self.own_shard}
         options = {
-            "num_threads": max(1, arguments.usable_cores() // len(blocks.local)),
+            "num_threads": default_threads(len(blocks.local), call.options.get("device_id", gpu)),
             "py_start_method": "spawn",  # JAX's threads and CUDA do not survive a fork
             "device_id": gpu,
             **call.options,

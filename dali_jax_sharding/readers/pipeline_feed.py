@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import time
 from collections.abc import Sequence
 
 import jax
@@ -124,7 +125,8 @@ class PipelineFeed(Feed[Mark]):
         return Position(cursor.epoch, cursor.step, steps, self._size(cursor), mark)
 
     def read(self) -> LocalBatch[Mark]:
-        cursor = self._lockstep.cursor
+        cursor, started = self._lockstep.cursor, time.perf_counter()
+        self._lockstep.in_sources.take()  # what came before this call is not part of it
         blocks = self._lockstep.step()
         ended = self._lockstep.cursor.epoch != cursor.epoch
         after = self._position(self._size(cursor) if ended else None)
@@ -134,7 +136,9 @@ class PipelineFeed(Feed[Mark]):
         self._check_rows(blocks)
         outputs = dict(zip(self.names, zip(*blocks, strict=True), strict=True))
         layouts = dict(zip(self.names, self._lockstep.layouts, strict=True))
-        return LocalBatch(outputs, self._valid(cursor), after, layouts=layouts, pause=pause)
+        valid = self._valid(cursor)
+        in_dali = time.perf_counter() - started - self._lockstep.in_sources.take()
+        return LocalBatch(outputs, valid, after, layouts=layouts, pause=pause, dali_seconds=in_dali)
 
     def stalled(self, seconds: float) -> str | None:
         return self._lockstep.stalled(seconds)

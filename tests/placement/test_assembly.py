@@ -42,17 +42,6 @@ def assert_holds(array, expected):
         np.testing.assert_array_equal(shard.data, expected[shard.index], strict=True)
 
 
-@pytest.fixture(params=["host", "dlpack"])
-def hand_off(request, monkeypatch):
-    """The second sends DALI's real CPU tensors down the path that GPU tensors take."""
-    if request.param == "dlpack":
-        monkeypatch.setattr(
-            tensors,
-            "to_rows",
-            lambda batch, copy: (tensors.copied_on_device if copy else tensors.device_rows)(batch),
-        )
-
-
 @pytest.mark.parametrize("kind", AXIS_TYPES)
 @pytest.mark.parametrize("name", SHARDINGS)
 def test_every_sharding_from_any_number_of_blocks(name, kind, hand_off):

@@ -10,7 +10,6 @@ import dali_jax_sharding as djs
 from dali_jax_sharding._util import arguments
 from tests import data
 from tests.helpers import epochs, mesh, pipeline, rows_on, valid_ids
-from tests.placement.test_assembly import hand_off  # noqa: F401
 
 LENGTHS = [3, 1, 4, 2, 5, 9, 2, 6, 16, 1, 1, 1, 4, 4, 4, 4]
 SAMPLES = [np.arange(1, n + 1, dtype=np.int16) + i for i, n in enumerate(LENGTHS)]
@@ -36,7 +35,7 @@ def sounds(tmp_path):
     return np.reshape(paths, (4, 2, 2)).swapaxes(0, 1).ravel().tolist()
 
 
-def test_pad_to_on_built_pipelines(sounds, hand_off):  # noqa: F811
+def test_pad_to_on_built_pipelines(sounds, hand_off):
     def define(shard):
         return decode_audio(
             fn.readers.file(files=sounds, shard_id=shard, num_shards=2, name="r")[0]
@@ -47,7 +46,7 @@ def test_pad_to_on_built_pipelines(sounds, hand_off):  # noqa: F811
     assert_padded(list(djs.ShardedIterator(pipelines, ["x"], **options)))
 
 
-def test_pad_to_on_a_legacy_executor(hand_off):  # noqa: F811
+def test_pad_to_on_a_legacy_executor(hand_off):
     made = pipeline(lambda: fn.external_source(lambda: np.int32([[1, 2]])), 1, exec_dynamic=False)
     assert next(djs.ShardedIterator(made, ["x"], collate=PAD))["x"].tolist() == [[1, 2, -1, -1]]
 
@@ -142,8 +141,8 @@ def test_resize_to_does_not_alias(shape):
 
 @pytest.mark.parametrize("dynamic", [True, False])
 @pytest.mark.parametrize(("axis", "longest"), [(0, 9), (1, 9), (1, 4), (-1, 9)])
-def test_any_axis_is_padded_or_cut(axis, longest, dynamic, hand_off):  # noqa: F811
-    lengths = [0, 1, 4, longest] if dynamic else [longest] * 4  # a copy on a device must be dense
+def test_any_axis_is_padded_or_cut(axis, longest, dynamic, hand_off):
+    lengths = [0, 1, 4, longest]
     samples = [np.moveaxis(data.noise(n, (n, 2, 3)), 0, axis).copy() for n in lengths]
     made = pipeline(lambda: fn.external_source(lambda: samples), 4, exec_dynamic=dynamic)
     collate = {"x": djs.pad_to(5, 7, "n", axis=axis, truncate=True)}
