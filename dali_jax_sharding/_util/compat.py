@@ -6,12 +6,14 @@ test for each name here, so a release that changes one fails there first.
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import jax
+import numpy as np
 from jax._src import distributed
 from jax._src import mesh as mesh_lib
+from jax._src.interpreters import pxla
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 # jaxlib's classes have no stubs that hold across releases. These aliases still tell the reader
@@ -110,6 +112,18 @@ def fit_to_rank(sharding: Sharding, rank: int) -> Sharding:
         if extra < 0:
             return positional.replicate(tuple(range(rank, rank - extra)), keepdims=False)
     return sharding
+
+
+def maker_of_arrays_like(
+    array: jax.Array, devices: Sequence[Device]
+) -> Callable[[list[np.ndarray]], jax.Array]:
+    """Returns a function that makes such arrays from a NumPy shard for each of `devices`.
+
+    It is the last step of `jax.make_array_from_callback`, and takes half as long as the whole.
+    Nothing checks that the shards have the right shape and type.
+    """
+    aval, sharding = jax.typeof(array), array.sharding
+    return lambda shards: pxla.batched_device_put(aval, sharding, shards, devices)
 
 
 def shard_rows(shard: jax.Shard, array: jax.Array) -> range:

@@ -2,12 +2,10 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from dali_jax_sharding._util import compat, nesting
@@ -16,15 +14,16 @@ from dali_jax_sharding.errors import DataError, MisfitError
 from dali_jax_sharding.placement import buffers, narrowing, report
 from dali_jax_sharding.placement.buffers import DeviceRows, Rows
 from dali_jax_sharding.placement.collate import Collate
-from dali_jax_sharding.placement.geometry import Blocks, Route, Shape, Shard, corner, plan_route
+from dali_jax_sharding.placement.geometry import Blocks, Shape, plan_route
 from dali_jax_sharding.placement.layout import Layout
 from dali_jax_sharding.placement.narrowing import RangeCheck
 from dali_jax_sharding.placement.padding import PadTo
+from dali_jax_sharding.placement.transfer import Transfer
 
 Batch = dict[str, Any]
 """A `jax.Array` for each output, in nested dicts and lists if the outputs are nested."""
 
-_MOST_ROUTES = 1024  # shapes may change at every step, and memory must not grow
+_MOST_SHAPES = 256  # of each output: they may change at every step, and memory must not grow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +92,7 @@ class Assembler:
         self._first = next(iter(paths))
         self._nested = {name: path for name, path in paths.items() if len(path) > 1}
         self._follows = finish.added_outputs(paths, layout)
-        self._routes: dict[tuple[str, int, Shape], Route] = {}
+        self._transfers: dict[tuple[str, int, Shape], Transfer] = {}
         self._dtypes: dict[str, tuple[np.dtype, np.dtype]] = {}
         self.hand_offs: dict[str, list[report.HandOff]] = {}
         """What happened to the first batch's buffers, by output."""
@@ -140,7 +139,7 @@ class Assembler:
         sample = list(buffers.sample_shapes(padded)[0])
         for length in pad.lengths:
             sample[pad.axis] = length
-            self._route(name, len(padded), tuple(sample))
+            self._transfer(name, len(padded), tuple(sample))
 
     def mask(self, valid: np.ndarray | None, rows: int) -> jax.Array:
         """Places `(local blocks, rows)` flags, None for all true, like the first output's rows."""
@@ -159,19 +158,19 @@ class Assembler:
                 f"{sample}, which the other processes cannot know; give them one shape, "
                 "or use pad_to"
             )
-        route = self._route(name, len(blocks[0]), sample)
+        transfer = self._transfer(name, len(blocks[0]), sample)
+        route, forms = transfer.route, set(map(type, blocks))
         source, wanted = self._dtype(name, blocks)
         shape = (len(blocks[0]), *sample)
-        on_host = all(isinstance(rows, np.ndarray | list) for rows in blocks)
-        if all(isinstance(rows, DeviceRows) for rows in blocks) and all(
-            shard.whole_block for shard in route.shards.values()
-        ):
+        if forms == {DeviceRows} and all(shard.whole_block for shard in route.shards.values()):
             shape = route.shard_shape  # adding a stack's axis later would copy
-        originals = [buffers.dense(rows, shape) for rows in blocks]
-        arrays = originals
+        arrays = originals = [buffers.dense(rows, shape) for rows in blocks]
         if source != wanted:
             arrays = [narrowing.narrow(name, array, wanted, unchecked) for array in arrays]
-        placed = _from_host(route, arrays) if on_host else _from_devices(route, arrays)
+        if DeviceRows in forms:
+            placed = transfer.from_devices(arrays)
+        else:
+            placed = transfer.from_host(cast("list[np.ndarray]", arrays))
         if name and name not in self.hand_offs:
             measured = report.measure(route, self._blocks, originals, placed)
             self.hand_offs = {**self.hand_offs, name: measured}  # another thread may be reading
@@ -191,9 +190,9 @@ class Assembler:
                 )
         return self._dtypes[name]
 
-    def _route(self, name: str, rows: int, sample: Shape) -> Route:
-        route = self._routes.get((name, rows, sample))
-        if route is None:
+    def _transfer(self, name: str, rows: int, sample: Shape) -> Transfer:
+        transfer = self._transfers.get((name, rows, sample))
+        if transfer is None:
             like = self._follows.get(name, self._first)
             # A key is one value, so the axis of its two words is never sharded.
             rank = 1 if name == self._finish.keys else 1 + len(sample)
@@ -207,43 +206,7 @@ class Assembler:
                     f"{getattr(sharding, 'spec', sharding)} asks; give each output its own "
                     f"sharding with a dict: sharding={{{name!r}: ..., ...}}"
                 ) from error
-            if len(self._routes) >= _MOST_ROUTES:
-                self._routes.clear()
-            self._routes[name, rows, sample] = route
-        return route
-
-
-def _from_host(route: Route, blocks: Sequence[Any]) -> jax.Array:
-    def shard_at(index: Any) -> np.ndarray:
-        return shards[corner(index)]
-
-    shards = {key: _host_shard(route, shard, blocks) for key, shard in route.shards.items()}
-    # One batched transfer. It is several times faster than `device_put` followed by
-    # `make_array_from_single_device_arrays`, and like them keeps an aligned buffer on a CPU.
-    return jax.make_array_from_callback(route.shape, route.sharding, shard_at)
-
-
-def _host_shard(route: Route, shard: Shard, blocks: Sequence[np.ndarray]) -> np.ndarray:
-    if len(shard.cuts) == 1:
-        block, index = shard.cuts[0]
-        return blocks[block][index].reshape(route.shard_shape)
-    pieces = [blocks[block][index] for block, index in shard.cuts]
-    joined = buffers.aligned_empty((len(shard.rows), *pieces[0].shape[1:]), pieces[0].dtype)
-    return np.concatenate(pieces, out=joined).reshape(route.shard_shape)
-
-
-def _from_devices(route: Route, blocks: Sequence[Any]) -> jax.Array:
-    """Cuts each piece on the device that has it, then moves all pieces in one call."""
-    pieces, targets, counts = [], [], []
-    for shard in route.shards.values():
-        cut = [blocks[b] if shard.whole_block else blocks[b][index] for b, index in shard.cuts]
-        for device in shard.devices:
-            pieces += cut
-            targets += [device] * len(cut)
-            counts.append(len(cut))
-    moved = iter(jax.device_put(pieces, targets))
-    arrays = []
-    for count in counts:
-        array = jnp.concatenate(list(itertools.islice(moved, count))) if count > 1 else next(moved)
-        arrays.append(array.reshape(route.shard_shape))  # free unless the shape changes
-    return jax.make_array_from_single_device_arrays(route.shape, route.sharding, arrays)
+            if len(self._transfers) >= _MOST_SHAPES * (len(self._dtypes) + 1):
+                self._transfers.clear()
+            transfer = self._transfers[name, rows, sample] = Transfer(route)
+        return transfer

@@ -91,8 +91,8 @@ def dense(rows: Rows, shape: Shape) -> np.ndarray | jax.Array:
 
     `shape` is `(rows, *sample)`, or has a stack's axis in front of that for `DeviceRows`.
     """
+    if isinstance(rows, np.ndarray):
+        return rows
     if isinstance(rows, DeviceRows):
         return from_dlpack(rows.export(shape))
-    if isinstance(rows, list):
-        return np.stack(rows, out=aligned_empty(shape, rows[0].dtype))
-    return rows
+    return np.stack(rows, out=aligned_empty(shape, rows[0].dtype))
