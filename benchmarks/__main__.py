@@ -21,7 +21,7 @@ def main() -> None:
     if options.rounds < 1 or options.seconds <= 0:
         parser.error("--rounds and --seconds must be positive")
 
-    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "64")
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "256")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # DALI needs GPU memory too
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     import dali_jax_sharding as djs
