@@ -39,6 +39,15 @@ def test_single_device_sharding():
     assert compat.single_device_sharding(device) == jax.device_put(X, device).sharding
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_arrays_are_made_like_another(kind):
+    first = jax.device_put(X, rows_on(4, 2, order=(5, 2, 7, 0, 3, 6, 1, 4), kind=kind))
+    indices = first.sharding.addressable_devices_indices_map(X.shape)
+    made = compat.maker_of_arrays_like(first, list(indices))([-X[i] for i in indices.values()])
+    assert (jax.typeof(made), made.sharding) == (jax.typeof(first), first.sharding)
+    assert made.committed and (made + first).tolist() == np.zeros_like(X).tolist()
+
+
 def test_is_tracer():
     seen = []
     for transform in (jax.eval_shape, lambda fn, x: jax.grad(fn)(x)):

@@ -19,8 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *where, **more: _say("warning", message)
-            if "cpu_devices" in options:  # all the commands that use devices have this flag
-                _start_jax(options.cpu_devices)
+            # All the commands that use devices have this flag. `doctor` uses them in a child.
+            if "cpu_devices" in options and options.command != "doctor":
+                start_jax(options.cpu_devices)
             return importlib.import_module(f"{__name__}.{options.command}").run(options)
     except KeyboardInterrupt:
         return 130
@@ -36,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1 if isinstance(error, RuntimeError) else 2  # a DataError is a RuntimeError
 
 
-def _start_jax(cpu_devices: int | None) -> None:
+def start_jax(cpu_devices: int | None) -> None:
+    """Finds the devices, or raises an error that says why there are none."""
     import jax
 
     if cpu_devices:

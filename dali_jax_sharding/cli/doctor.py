@@ -1,111 +1,85 @@
-"""`doctor`: versions, devices, and a self-test of the hand-off to each device."""
+"""`doctor`: versions, devices, and a self-test of the whole path to each device.
+
+This process never starts JAX. A child does, and may need a TPU or most of a GPU for itself.
+"""
 
 import argparse
 import contextlib
-import importlib.metadata
 import json
-import platform
-from collections.abc import Callable
-from typing import Any
+import os
+from collections.abc import Collection, Sequence
 
-import jax
-import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
-from nvidia import dali
-from nvidia.dali import fn
-
-from dali_jax_sharding import __version__
-from dali_jax_sharding.cli import inputs
+from dali_jax_sharding._util.progress import Progress
+from dali_jax_sharding.cli import isolation
 from dali_jax_sharding.cli.output import columns
-from dali_jax_sharding.dali import private
-from dali_jax_sharding.entry_points.data_iterator import data_iterator, decoder_device
 
-_STEPS, _ROWS, _WIDTH = 6, 4, 2**14
+CHECKS = {
+    "sharded rows, no copy": "sharded_rows",
+    "pmap stack, no copy": "pmap_stack",
+    "replicated rows": "replicated_rows",
+    "executor that reuses buffers": "reused_buffers",
+    "source that lends its memory": "lent_memory",
+    "64-bit values": "wide_values",
+    "pad_to": "padding",
+    "JPEG load with random draws": "jpeg_load",
+    "donated batch": "donation",
+}
+"""The name of each check, and its function in `self_test.py`."""
 
-
-def _versions() -> dict[str, str]:
-    versions = {
-        "dali_jax_sharding": __version__,
-        "python": platform.python_version(),
-        "dali": dali.__version__,
-    }
-    for name in ("jax", "jaxlib", "numpy", "flax", "orbax-checkpoint", "opencv-python-headless"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
-
-
-def _hand_off(placement: dict[str, Any], *, copies: bool, exec_dynamic: bool = True) -> str | None:
-    """Sends numbered values through real pipelines. Returns what is wrong, if anything is."""
-    devices = jax.local_devices()
-    count = len(devices)
-    numbers = np.arange(_STEPS * count * _ROWS * _WIDTH, dtype=np.int32)
-    values = numbers.reshape(_STEPS, count, _ROWS, _WIDTH)
-
-    def define(shard_id: int) -> dict[str, Any]:
-        block = fn.external_source(lambda step: values[step % _STEPS, shard_id])
-        return {"x": (block.gpu() if decoder_device() == "mixed" else block) + 1}
-
-    make: Callable[..., Any] = data_iterator(define, size=_STEPS * count * _ROWS, **placement)
-    with make(batch_size=count * _ROWS, num_shards=count, exec_dynamic=exec_dynamic) as batches:
-        held = [batch["x"] for batch in batches]  # all held, so that a reused buffer shows
-        table = batches.describe()
-    for step, array in enumerate(held):
-        expected = (values[step] + 1).reshape(array.shape)
-        if array.devices() != set(devices):
-            return f"step {step} is on {array.devices()}"
-        for shard in array.addressable_shards:
-            if not np.array_equal(shard.data, expected[shard.index]):
-                return f"step {step} has wrong values on {shard.device}"
-    if not copies and "copy (" in table:
-        return f"a block was copied: {table.splitlines()[0]}"
-    return None
+_SECONDS_A_CHECK = 180
 
 
-def _self_test() -> dict[str, str | None]:
-    rows = inputs.over_local_devices()
-    tests: dict[str, Callable[[], str | None]] = {
-        "sharded rows, no copy": lambda: _hand_off({"sharding": rows}, copies=False),
-        "pmap stack, no copy": lambda: _hand_off({"devices": jax.local_devices()}, copies=False),
-        "replicated rows": lambda: _hand_off(
-            {"sharding": NamedSharding(rows.mesh, PartitionSpec())}, copies=True
-        ),
-        "executor that reuses buffers": lambda: _hand_off(
-            {"sharding": rows}, copies=True, exec_dynamic=False
-        ),
-    }
-    problems = {}
-    for name, test in tests.items():
-        try:
-            problems[name] = test()
-        except Exception as error:  # a check that raises has failed, and the others still run
-            problems[name] = " ".join(f"{type(error).__name__}: {error}".split())
-    return problems
+def gpu_problem(jax_gpus: Sequence[int], dali_gpus: Sequence[int], *, chosen: bool) -> str | None:
+    """Checks that DALI can use each of JAX's GPUs. JAX may have been given only some of them.
+
+    `chosen` says that JAX is on another platform on purpose, and not for want of its CUDA plugin.
+    """
+    if set(jax_gpus) <= set(dali_gpus) and (jax_gpus or not dali_gpus or chosen):
+        return None
+    return (
+        f"JAX sees GPUs {list(jax_gpus)} and DALI sees {list(dali_gpus)}; install both for this "
+        "machine's CUDA, and choose GPUs with CUDA_VISIBLE_DEVICES"
+    )
+
+
+def build_problem(packages: Collection[str]) -> str | None:
+    """Checks that DALI's builds for two versions of CUDA have not overwritten each other."""
+    builds = sorted(name for name in packages if name.startswith("nvidia-dali-"))
+    if len(builds) < 2:
+        return None
+    return (
+        f"{' and '.join(builds)} are both installed, and share their files; uninstall both, and "
+        "install the one for this machine's CUDA"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
-    devices = jax.local_devices()
-    gpus = {
-        "jax": sorted(device.local_hardware_id for device in devices if device.platform == "gpu"),
-        "dali": list(range(private.gpu_count())),
-    }
-    mismatch = (
-        f"JAX sees GPUs {gpus['jax']} and DALI sees {gpus['dali']}; install both for this "
-        "machine's CUDA, and choose GPUs with CUDA_VISIBLE_DEVICES"
+    outcomes = isolation.run(
+        "dali_jax_sharding.cli.self_test",
+        ["machine", *CHECKS.values()],
+        seconds=_SECONDS_A_CHECK,
+        environment={"JAX_NUM_CPU_DEVICES": str(n)} if (n := options.cpu_devices) else {},
     )
-    problems = {"same GPUs": mismatch if gpus["jax"] != gpus["dali"] else None, **_self_test()}
-    versions = _versions()
-    named = {f"{device.platform}:{device.id}": device.device_kind for device in devices}
-    path = "GPU (DLPack)" if gpus["jax"] else "host"
+    with contextlib.closing(outcomes), Progress("Checking", len(CHECKS)) as progress:
+        if (first := next(outcomes)).failure:
+            raise RuntimeError(f"cannot start JAX and DALI: {first.failure}")
+        found, gpus = first.value, first.value["gpus"]
+        chosen = bool(os.environ.get("JAX_PLATFORMS") or os.environ.get("JAX_PLATFORM_NAME"))
+        problems = {
+            "same GPUs": gpu_problem(gpus["jax"], gpus["dali"], chosen=chosen),
+            "one build of DALI": build_problem(found["versions"]),
+        }
+        for name, outcome in zip(CHECKS, outcomes, strict=True):
+            problems[name] = outcome.failure or outcome.value
+            progress.advance()
     passed = not any(problems.values())
     if options.json:
         checks = [{"name": name, "ok": not why, "problem": why} for name, why in problems.items()]
-        found = {"versions": versions, "devices": named, "gpus": gpus, "path": path}
         print(json.dumps({**found, "checks": checks, "ok": passed}))
     else:
-        print("Versions\n" + columns(versions.items()))
-        print("Devices\n" + columns(named.items()))
+        print("Versions\n" + columns(found["versions"].items()))
+        print("Devices\n" + columns(found["devices"].items()))
         print(f"GPUs\n{columns((who, seen or 'none') for who, seen in gpus.items())}")
-        print(f"Checks of values, placement and copies, by the {path} path")
+        print(f"Checks of values, placement and copies, by the {found['path']} path")
         print(columns((name, f"FAILED: {why}" if why else "ok") for name, why in problems.items()))
     return int(not passed)

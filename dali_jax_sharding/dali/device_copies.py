@@ -30,7 +30,7 @@ def copied(batch: Batch) -> Batch:
 def padded(batch: Batch, sample: Shape, axis: int, fill: np.ndarray) -> Batch:
     """Pads or cuts each row along `axis`, to the shape `sample`."""
     outer, inner = math.prod(sample[:axis]), math.prod(sample[axis + 1 :])
-    arguments = {
+    arguments: dict[str, Sequence[Shape]] = {
         "runs": [(outer, shape[axis] * inner, fill.itemsize) for shape in batch.shape()],
         "run length": [(sample[axis] * inner,)] * len(batch),
         "sample": [sample] * len(batch),
@@ -69,7 +69,12 @@ def define(
 
 @functools.lru_cache(_MOST_PIPELINES)
 def _shared(
-    gpu: int | None, rows: int, dtype: types.DALIDataType, layout: str, fill: bytes | None, rank: int
+    gpu: int | None,
+    rows: int,
+    dtype: types.DALIDataType,
+    layout: str,
+    fill: bytes | None,
+    rank: int,
 ) -> tuple[threading.Lock, list[Pipeline]]:
     """Gives the place of a pipeline that all iterators share. A source takes one `rank` only."""
     return threading.Lock(), []

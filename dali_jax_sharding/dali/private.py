@@ -298,7 +298,9 @@ def sources(pipeline: Pipeline) -> list[Source]:
         if operator.kind == "ExternalSource":
             group = getattr(operator.handle, "_group", None)
             given = getattr(group, "source_desc", None)
-            lends = getattr(operator.handle._op, "_no_copy", False) or getattr(group, "parallel", False)
+            lends = getattr(operator.handle._op, "_no_copy", False) or getattr(
+                group, "parallel", False
+            )
             found.append(
                 Source(
                     indexed=bool(given and given.kind.name == "CALLABLE" and given.has_inputs),

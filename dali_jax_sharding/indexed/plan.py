@@ -113,7 +113,9 @@ def plan_load(
         blocks=blocks,
         shared_rows=[range(b * band, (b + 1) * band) for b in layout.shared_bands()],
         gpus=gpus,
-        dali_threads=max(1, threads // len(gpus)) if num_threads else default_threads(len(gpus), gpus[0]),
+        dali_threads=max(1, threads // len(gpus))
+        if num_threads
+        else default_threads(len(gpus), gpus[0]),
         read_threads=read_threads,
         read_ahead=read_ahead,
         parallel_user_code=(readers or 1) > 1,

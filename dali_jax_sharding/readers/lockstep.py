@@ -29,7 +29,9 @@ class Lockstep:
     def __init__(self, pipelines: Mapping[int, Pipeline], schedule: Schedule | None) -> None:
         self.in_sources = Stopwatch()
         """Runs while Python sources are being called."""
-        self._running = {block: ReaderPipeline(one, self.in_sources) for block, one in pipelines.items()}
+        self._running = {
+            block: ReaderPipeline(one, self.in_sources) for block, one in pipelines.items()
+        }
         self._schedule = schedule
         self._started = False
         self._has_sources = any(map(private.sources, self.pipelines))

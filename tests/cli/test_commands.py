@@ -6,7 +6,6 @@ import pytest
 from PIL import Image
 
 from dali_jax_sharding.cli import main
-from dali_jax_sharding.dali import tensors
 from tests import data
 from tests.helpers import run_python
 
@@ -107,40 +106,8 @@ def test_bench_names_the_best_setting(cli, folder):
     report = json.loads(out)
     assert code == 0 and len(report["results"]) >= 6
     assert report["best"] == max(report["results"], key=lambda one: one["images_per_second"])
-
-
-def test_doctor_passes_here(cli):
-    code, out, _ = cli("doctor", "--json")
-    report = json.loads(out)
-    assert len(report["devices"]) == 8
-    assert all(check["ok"] for check in report["checks"][1:])
-    assert code == int(report["gpus"]["jax"] != report["gpus"]["dali"])
-
-
-def test_doctor_names_a_platform_that_is_missing():
-    result = run_python("""
-        import os, sys
-        os.environ.update(JAX_PLATFORMS="cuda", CUDA_VISIBLE_DEVICES="")
-        from dali_jax_sharding.cli import main
-        sys.exit(main(["doctor"]))
-    """)
-    assert result.returncode == 1
-    assert re.search("error: .*JAX_PLATFORMS=cuda.*or unset", result.stderr.splitlines()[-1])
-
-
-@pytest.mark.parametrize(
-    ("fault", "finding"),
-    [
-        (lambda rows: rows[::-1].copy(), "wrong values"),
-        (np.asfortranarray, "a block was copied"),
-        (lambda rows: 1 / 0, "ZeroDivisionError"),
-    ],
-)
-def test_doctor_finds_a_faulty_hand_off(fault, finding, cli, monkeypatch):
-    real = tensors.to_rows
-    monkeypatch.setattr(tensors, "to_rows", lambda batch, copy: fault(real(batch, copy=copy)))
-    code, out, _ = cli("doctor")
-    assert code == 1 and re.search(f"sharded rows, no copy +FAILED.*{finding}", out)
+    shares = {stage: report["best"][f"{stage}_percent"] for stage in ("read", "dali", "assemble")}
+    assert shares[report["limit"]] == max(shares.values()) and 98 <= sum(shares.values()) <= 102
 
 
 def test_the_demo_starts_to_learn_the_digits(cli):

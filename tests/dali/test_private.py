@@ -33,15 +33,44 @@ def test_operators_are_listed_with_their_arguments_and_wiring(built, reader):
     ("source", "options", "expected"),
     [
         (lambda step: 0, {}, (True, False, False)),
-        (lambda: 0, {"no_copy": True}, (False, False, True)),
+        (lambda: 0, {"no_copy": True}, (False, False, False)),
+        (lambda: 0, {"device": "gpu"}, (False, False, False)),
+        (lambda: 0, {"no_copy": True, "device": "gpu"}, (False, False, True)),
         ([0], {"cycle": "quiet"}, (False, True, False)),
         ([0], {"cycle": "raise"}, (False, False, False)),
-        (lambda info: 0, {"batch": False, "parallel": True}, (True, False, True)),
+        (lambda info: 0, {"batch": False, "parallel": True}, (True, False, False)),
     ],
 )
 def test_sources(source, options, expected):
     made = pipeline(lambda: fn.external_source(source, **options), 1)
     assert private.sources(made) == [private.Source(*expected)]
+
+
+LENT = np.arange(256, dtype=np.int32)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        LENT.reshape(4, 64),
+        list(LENT.reshape(4, 64)),
+        [LENT],
+        [LENT[:3], LENT[3:10]],
+        [LENT[:0], LENT[:10]],
+        [np.int32([]), LENT],
+    ],
+)
+def test_lent_memory_is_kept_out_of_the_outputs(rows):
+    def define():
+        x = fn.external_source(name="x", no_copy=True)
+        return x, fn.reshape(x, shape=[-1, 1]), fn.expand_dims(x, axes=[0]), x[:]
+
+    made = pipeline(define, 4, prefetch_queue_depth=1)
+    made.build()
+    private.feed(made, "x", rows)
+    for output in made.run():
+        for got, given in zip(map(np.asarray, output), rows, strict=True):
+            assert got.ravel().tolist() == given.tolist() and not np.shares_memory(got, LENT)
 
 
 def test_a_checkpoint_is_of_the_next_batch_and_counts_the_batches(reader):

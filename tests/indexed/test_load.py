@@ -14,6 +14,7 @@ from tests.helpers import (
     assert_resumes_everywhere,
     assert_same_batches,
     epochs,
+    host,
     resealed,
     rows_on,
     topologies,
@@ -35,10 +36,11 @@ def ids(n, **options):
     return djs.load({"id": np.arange(n)}, **options)
 
 
-@pytest.fixture(params=["merged", "one per band"])
+@pytest.fixture(params=["as on a CPU", "as on GPUs"])
 def blocks(request, monkeypatch):
-    """The second gives each row range its own pipeline, as happens on GPUs."""
-    if request.param != "merged":
+    """The second gives each row range its own pipeline, whose outputs go through DLPack."""
+    if request.param == "as on GPUs":
+        request.getfixturevalue("dlpack")
         monkeypatch.setattr(Layout, "merged_blocks", lambda layout, most: layout.bands)
 
 
@@ -78,7 +80,17 @@ def test_batches_are_identical_on_any_hardware(tmp_path, blocks):
         assert_same_batches(stream, streams[0])
 
 
-def test_resumes_on_any_hardware(tmp_path):
+def test_the_path_of_gpu_tensors_gives_the_same_batches(tmp_path, request):
+    dataset = djs.ImageFolder(data.photo_folder(tmp_path, 37))
+    options = {"batch_size": 256, "shuffle": True, "repeat": True, "sharding": rows_on(4, 2)}
+    expected = host(next(djs.load(dataset, augment, num_threads=1, **options)))
+    request.getfixturevalue("dlpack")
+    iterator = djs.load(dataset, augment, num_threads=4, **options)
+    assert iterator.num_shards == 4 and "devices decode" in iterator.describe()
+    assert_same_batches([host(next(iterator))], [expected])
+
+
+def test_resumes_on_any_hardware(tmp_path, blocks):
     dataset = djs.ImageFolder(data.photo_folder(tmp_path, 37))
 
     def make(**options):
@@ -88,7 +100,7 @@ def test_resumes_on_any_hardware(tmp_path):
 
 
 @pytest.mark.parametrize("batch_size", [3, 8, 20, 64])
-def test_another_batch_size_continues_the_same_rows(batch_size, folder):
+def test_another_batch_size_continues_the_same_rows(batch_size, folder, blocks):
     def make(batch_size):
         return djs.load(djs.ImageFolder(folder), identify, batch_size=batch_size, shuffle=True)
 
@@ -233,7 +245,7 @@ class Flawed:
 
 
 @pytest.mark.parametrize("transform", [None, lambda sample: {"id": sample["id"] + 0}])
-def test_a_getitem_that_raises(transform):
+def test_a_getitem_that_raises(transform, blocks):
     with pytest.raises(djs.DataError, match="step 0.*sample 0: LookupError"):
         next(djs.load(Flawed({0}), transform, batch_size=4))
     with pytest.warns(UserWarning, match="sample [06]: LookupError: no such record"):
@@ -258,7 +270,7 @@ def test_skip_survives_reads_that_fail_now_and_then():
     assert 7 <= batch["valid"].sum() <= 8
 
 
-def test_skip_does_not_hide_a_broken_transform(folder):
+def test_skip_does_not_hide_a_broken_transform(folder, blocks):
     def broken(sample):
         return {"x": fn.decoders.audio(sample["data"])[0]}
 

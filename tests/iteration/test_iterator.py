@@ -1,6 +1,7 @@
 """The members of `ShardedIterator`, on both feeds."""
 
 import threading
+import time
 
 import jax
 import numpy as np
@@ -8,7 +9,9 @@ import pytest
 from nvidia.dali import fn
 
 import dali_jax_sharding as djs
+from dali_jax_sharding.dali import tensors
 from dali_jax_sharding.iteration import consumer
+from dali_jax_sharding.placement.assembly import Assembler
 from tests.helpers import array_pipelines, pipeline, reader_pipelines, rows_on, valid_ids
 
 
@@ -90,6 +93,35 @@ def test_stats(batches):
     assert (stats["batches"], stats["samples"]) == (10, 74)
     assert stats["samples_per_second"] == 74 / stats["seconds"]
     assert 0 < stats["wait_fraction"] == stats["wait_seconds"] / stats["seconds"] <= 1
+
+
+@pytest.mark.parametrize("slow", ["read", "dali", "assemble"])
+@pytest.mark.parametrize("way", ["load", "data_iterator"])
+def test_stats_blames_the_stage_that_takes_the_time(way, slow, monkeypatch):
+    """The clock stands still, except that one stage moves it by a second whenever it runs."""
+    now = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+
+    def ticking(stage, function):
+        def call(*args, **kwargs):
+            now[0] += stage == slow
+            return function(*args, **kwargs)
+
+        return call
+
+    monkeypatch.setattr(tensors, "to_rows", ticking("dali", tensors.to_rows))
+    monkeypatch.setattr(Assembler, "assemble", ticking("assemble", Assembler.assemble))
+    read = ticking("read", np.int32)
+    if way == "load":
+        dataset = djs.as_dataset({"x": np.arange(8)}).map(lambda s: {"x": read(s["x"])})
+        iterator = djs.load(dataset, lambda s: {"x": s["x"] + 1}, batch_size=1, prefetch=0)
+    else:
+        make = djs.data_iterator(lambda: {"x": fn.external_source(lambda: read([1]))}, prefetch=0)
+        iterator = make(batch_size=1)
+    for _ in range(5):
+        next(iterator)
+    spent = {s: iterator.stats()[f"{s}_seconds"] for s in ("read", "dali", "assemble")}
+    assert spent.pop(slow) >= 5 and set(spent.values()) == {0}
 
 
 def test_a_closed_iterator(batches):

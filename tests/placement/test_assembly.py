@@ -196,14 +196,15 @@ def test_a_held_batch_never_changes(executor, reader, hand_off):
     np.testing.assert_array_equal([batch["id"] for batch in held], expected)
 
 
-def test_a_lent_buffer_is_copied():
+@pytest.mark.parametrize("dynamic", [True, False])
+def test_a_lent_buffer_is_copied(dynamic, hand_off):
     ring = np.zeros((4, 4, 64), np.int32)
 
     def source(step):
         ring[step % 4] = step
         return ring[step % 4]
 
-    made = pipeline(lambda: fn.external_source(source, no_copy=True), 4)
+    made = pipeline(lambda: fn.external_source(source, no_copy=True), 4, exec_dynamic=dynamic)
     iterator = djs.ShardedIterator(made, ["x"])
     held = [next(iterator)["x"] for _ in range(12)]
     assert [np.unique(x).tolist() for x in held] == [[step] for step in range(12)]

@@ -1,0 +1,212 @@
+"""The checks of `doctor`. Each sends known values through real pipelines to every local device.
+
+A check returns what is wrong, or None. `doctor` calls them by name, in a child process.
+"""
+
+import contextlib
+import importlib.metadata
+import platform
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from nvidia import dali
+from nvidia.dali import fn
+from nvidia.dali.data_node import DataNode
+
+from dali_jax_sharding import __version__
+from dali_jax_sharding._util import compat
+from dali_jax_sharding.cli import gradient, inputs, start_jax
+from dali_jax_sharding.dali import private
+from dali_jax_sharding.entry_points.data_iterator import data_iterator, decoder_device
+from dali_jax_sharding.entry_points.load import load
+from dali_jax_sharding.errors import DataError
+from dali_jax_sharding.iteration.iterator import ShardedIterator
+from dali_jax_sharding.placement.padding import pad_to
+
+_STEPS, _ROWS, _WIDTH = 6, 4, 2**14
+_PACKAGES = """jax jaxlib numpy nvidia-dali-cuda120 nvidia-dali-cuda130 flax orbax-checkpoint
+    opencv-python-headless""".split()
+REACHABLE = ("cpu", "gpu")
+"""The devices to whose memory DALI can write. Any other, such as a TPU, gets a copy."""
+_DECODER_TOLERANCE = 3  # of 255, on average: JPEG is lossy, and a GPU has two different decoders
+
+
+def machine() -> dict[str, Any]:
+    """Describes the versions and the devices."""
+    start_jax(None)
+    versions = {
+        "dali_jax_sharding": __version__,
+        "python": platform.python_version(),
+        "dali": dali.__version__,
+    }
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    devices = jax.local_devices()
+    gpus = sorted(device.local_hardware_id for device in devices if device.platform == "gpu")
+    return {
+        "versions": versions,
+        "devices": {f"{device.platform}:{device.id}": device.device_kind for device in devices},
+        "gpus": {"jax": gpus, "dali": list(range(private.gpu_count()))},
+        "path": "GPU (DLPack)" if gpus else "host",
+    }
+
+
+def _on_device(node: DataNode) -> DataNode:
+    return node.gpu() if decoder_device() == "mixed" else node
+
+
+def _numbers(dtype: type = np.int32) -> np.ndarray:
+    """Makes distinct values with the axes (step, block, row, column)."""
+    shape = (_STEPS, jax.local_device_count(), _ROWS, _WIDTH)
+    return np.arange(np.prod(shape), dtype=dtype).reshape(shape)
+
+
+def _batches(
+    values: np.ndarray, *, lend: bool = False, exec_dynamic: bool = True, **placement: Any
+) -> ShardedIterator:
+    """Iterates `values` as the output "x", with a pipeline for each device."""
+    count = values.shape[1]
+
+    def define(shard_id: int) -> dict[str, DataNode]:
+        ring = np.empty_like(values[:3, shard_id])  # as few buffers as DALI's queue allows
+
+        def source(step: int) -> np.ndarray:
+            ring[step % len(ring)] = values[step % _STEPS, shard_id]
+            return ring[step % len(ring)]
+
+        return {"x": _on_device(fn.external_source(source, no_copy=lend))}
+
+    placement = placement or {"sharding": inputs.over_local_devices()}
+    make: Callable[..., ShardedIterator]
+    make = data_iterator(define, size=_STEPS * count * _ROWS, **placement)
+    return make(batch_size=count * _ROWS, num_shards=count, exec_dynamic=exec_dynamic)
+
+
+def _wrong_values(arrays: Sequence[jax.Array], values: np.ndarray) -> str | None:
+    for step, (array, expected) in enumerate(zip(arrays, values, strict=True)):
+        if array.devices() != set(jax.local_devices()):
+            return f"step {step} is on {array.devices()}"
+        for shard in array.addressable_shards:
+            if not np.array_equal(shard.data, expected.reshape(array.shape)[shard.index]):
+                return f"step {step} has wrong values on {shard.device}"
+    return None
+
+
+def _hand_off(*, may_copy: bool, **options: Any) -> str | None:
+    values = _numbers()
+    with _batches(values, **options) as batches:
+        held = [batch["x"] for batch in batches]  # all held, so that a reused buffer shows
+        table = batches.describe()
+    may_copy = may_copy or jax.default_backend() not in REACHABLE
+    copied = not may_copy and "copy (" in table
+    return _wrong_values(held, values) or (
+        f"a block was copied: {table.splitlines()[0]}" if copied else None
+    )
+
+
+def sharded_rows() -> str | None:
+    return _hand_off(may_copy=False)
+
+
+def pmap_stack() -> str | None:
+    return _hand_off(may_copy=False, devices=jax.local_devices())
+
+
+def replicated_rows() -> str | None:
+    everywhere = NamedSharding(inputs.over_local_devices().mesh, PartitionSpec())
+    return _hand_off(may_copy=True, sharding=everywhere)
+
+
+def reused_buffers() -> str | None:
+    return _hand_off(may_copy=True, exec_dynamic=False)
+
+
+def lent_memory() -> str | None:
+    return _hand_off(may_copy=False, lend=True)
+
+
+def donation() -> str | None:
+    """A step may write its result over a donated batch, whose memory came from DALI."""
+    values, step = _numbers(), jax.jit(lambda x: x + 1, donate_argnums=0)
+    with _batches(values) as batches:
+        results = [step(batch["x"]) for batch in batches]
+        again = [batch["x"] for batch in batches]  # these may get the memory that was donated
+    return _wrong_values(results, values + 1) or _wrong_values(again, values)
+
+
+def wide_values() -> str | None:
+    values = _numbers(np.int64)
+    values[-1, -1, -1, -1] = 2**40
+    with compat.enable_x64(False), _batches(values) as batches:
+        held = [next(batches)["x"] for _ in range(_STEPS - 1)]
+        try:
+            next(batches)
+        except DataError as error:
+            return _wrong_values(held, values[:-1]) if "does not fit" in str(error) else str(error)
+    return "2**40 was delivered as a 32-bit integer"
+
+
+def padding() -> str | None:
+    """Rows that are empty, short and too long are padded along each axis."""
+    lengths, fill = [0, 2, 5, 9] * jax.local_device_count(), -(2**31) + 1
+    samples = [np.arange(3 * n, dtype=np.int32).reshape(n, 3) + i for i, n in enumerate(lengths)]
+    expected = np.stack([np.pad(x, [(0, 5), (0, 0)], constant_values=fill)[:5] for x in samples])
+    with load(
+        {"x": samples, "y": [x.T.copy() for x in samples]},
+        lambda sample: {name: fn.copy(_on_device(node)) for name, node in sample.items()},
+        batch_size=len(samples),
+        sharding=inputs.over_local_devices(),
+        collate={name: pad_to(5, fill, axis=i, truncate=True) for i, name in enumerate("xy")},
+    ) as batches:
+        batch = next(batches)
+    return _wrong_values([batch["x"], batch["y"].swapaxes(1, 2)], np.stack([expected] * 2))
+
+
+def _decode_and_draw(sample: dict[str, DataNode]) -> dict[str, DataNode]:
+    crop = fn.decoders.image_random_crop(sample["data"], device=decoder_device())
+    return {
+        "whole": fn.decoders.image(sample["data"], device=decoder_device()),
+        "crop": fn.resize(crop, size=[8, 8]),
+        "host draw": fn.random.uniform(),
+        "device draw": fn.random.uniform(device="gpu" if decoder_device() == "mixed" else "cpu"),
+    }
+
+
+def _decoded(samples: int, batch_size: int, sharding: Sharding) -> dict[str, np.ndarray]:
+    with load(
+        {"data": [gradient.JPEG] * samples},
+        _decode_and_draw,
+        batch_size=batch_size,
+        sharding=sharding,
+        num_threads=len(sharding.device_set),  # a pipeline for each device, on a CPU too
+    ) as batches:
+        epoch = list(batches)
+    return {
+        name: np.concatenate([batch[name] for batch in epoch], dtype=float) for name in epoch[0]
+    }
+
+
+def jpeg_load() -> str | None:
+    """The same JPEGs are loaded in many small blocks, and in one block on one device."""
+    devices = jax.local_devices()
+    samples = 4 * _ROWS * len(devices)
+    many = _decoded(samples, _ROWS * len(devices), inputs.over_local_devices())
+    one = _decoded(samples, samples, compat.single_device_sharding(devices[-1]))
+
+    def differ(images: np.ndarray, others: np.ndarray) -> bool:
+        return bool(np.abs(images - others).mean(axis=(1, 2, 3)).max() > _DECODER_TOLERANCE)
+
+    if any(differ(each["whole"], gradient.pixels()) for each in (many, one)):
+        return "the decoded pixels are wrong"
+    for name in ("host draw", "device draw"):
+        if not np.array_equal(many[name], one[name]):
+            return f"a {name} depends on the number of blocks"
+        if len(np.unique(one[name])) < samples // 2:
+            return f"the rows share their {name}s"
+    if differ(many["crop"], one["crop"]):
+        return "a random crop depends on the number of blocks"
+    return None if differ(one["crop"], one["crop"][:1]) else "all rows have the same random crop"
