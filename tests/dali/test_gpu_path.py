@@ -34,10 +34,11 @@ def test_a_gpu_graph_decodes_there_from_lent_bytes_and_is_keyed_like_the_hosts()
     (made, graph), (_, on_host) = traced(0), traced(None)
     guards.add(made)
     listed = private.operators(made)
-    devices = {op.label: op.handle.spec.GetArgument("device") for op in listed if op.inputs}
-    assert devices == {
-        "fn.decoders.image_random_crop": "mixed",
-        "fn.random.coin_flip": "cpu",
+    (image,) = private.returned(made)
+    # The bytes and the generators' states come from the host, and the pixels never return to it.
+    reads = {op.label: private.input_nodes(op)[0].device for op in listed if op.positional_inputs}
+    assert image.device == "gpu" and reads == {
+        "fn.decoders.image_random_crop": "cpu",
         "fn.resize": "gpu",
         "fn.flip": "gpu",
         "fn.noise.gaussian": "gpu",
