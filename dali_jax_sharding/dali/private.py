@@ -405,6 +405,8 @@ def gpu_count() -> int:
 def shut_down(pipeline: Pipeline) -> None:
     """Frees threads and buffers now, though a traceback may still refer to the pipeline."""
     pipeline._shutdown()
+    # Its destructor would do that again, which fails noisily if the interpreter is nearly gone.
+    pipeline._shutdown = lambda: None
 
 
 def means_too_many_shards(error: Exception) -> bool:

@@ -40,6 +40,7 @@ class TransformPipeline:
             )
         self._decoded = undecodable.decoded_fields(private.operators(self._traced), graph.fed)
         guards.add(self._traced)
+        private.shut_down(self._traced)  # it is never built; only its graph is used
         self._pipeline: Pipeline | None = None
         self._lent: dict[str, HostRows] = {}
         self.layouts: dict[str, str] = {}

@@ -44,7 +44,7 @@ def test_a_gpu_graph_decodes_there_from_lent_bytes_and_is_keyed_like_the_hosts()
         "fn.noise.gaussian": "gpu",
     }
     (data,) = (op for op in listed if op.name == graph.fed["data"])
-    assert data.arguments["no_copy"] is True
+    assert data.handle._op._no_copy is True  # DALI has no public way to ask
     states = [listed[op.inputs[-1][0]].name for op in listed if op.random]
     assert states == [tracing.generator_source(i) for i in range(3)]
     # The label bypasses DALI, and a state that was saved on a CPU fits.

@@ -54,14 +54,15 @@ def test_prefetch_is_bounded_and_off_the_callers_thread():
 
         def __getitem__(self, i):
             reads.append((i, threading.current_thread().name))
-            if i == 3:
+            if len(reads) == 64 + 4:
                 enough.set()
             return {"x": i}
 
     with djs.load(Rows(), batch_size=1, prefetch=3) as iterator:
         next(iterator)
         assert enough.wait(60)
-    assert reads[1:] == [(i, "djs-prefetch") for i in range(4)]
+    # The first 64 reads find the fields' types.
+    assert reads[64:] == [(i, "djs-prefetch") for i in range(4)]
 
 
 def test_close_wakes_a_waiting_consumer():
