@@ -31,6 +31,12 @@ class Field:
     """It holds a `str`, or a list of them."""
     empty_shape: tuple[int, ...] = ()
     """The shape that an empty list takes, such as `(0, 4)` in a field of boxes."""
+    guessed: bool = False
+    """Only empty lists have been seen, so the type and the rank are not really known."""
+    rare: bool = False
+    """Most samples lack it."""
+    lists_at: tuple[int, ...] = ()
+    """The lengths of those beginnings of its path that lead to a list of dicts."""
     chosen: bool = False
     """A user chose the type, so floats may be rounded to it."""
     declared: np.dtype | None = None
@@ -41,6 +47,8 @@ class Field:
     """The rows are not kept, so they may be views of the dataset."""
     uncast: bool = False
     """The caller copies the rows into the field's type, so an array may have another type."""
+    keep_null: bool = False
+    """A null in a text field is None, and no error."""
     as_given: bool = False
     """The values go to a user's code, so bytes stay bytes and a null is None, and no error."""
 

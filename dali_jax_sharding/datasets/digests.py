@@ -1,6 +1,7 @@
 """Hashes of a dataset's rows. States and caches hold them, so the results can never change."""
 
 import hashlib
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -29,6 +30,20 @@ def hash_some(dataset: Readable, fields: Fields) -> str:
     """Hashes evenly spaced samples."""
     read = _read(dataset, rows.spread(len(dataset)), fields)
     return hash_rows([{name: rows.as_list(column) for name, column in read.items()}])
+
+
+def hash_portably(columns: Mapping[str, list[Any]]) -> str:
+    """Hashes Python values. An absolute path counts by its last part, which a copy keeps."""
+    return hash_rows([{name: list(map(_portable, column)) for name, column in columns.items()}])
+
+
+def _portable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _portable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
+        return list(map(_portable, value))
+    text = os.fsdecode(value) if isinstance(value, os.PathLike) else value
+    return os.path.basename(text) if isinstance(text, str) and text.startswith("/") else text
 
 
 def hash_all(dataset: Readable, fields: Fields, *, row_by_row: bool = False) -> str:

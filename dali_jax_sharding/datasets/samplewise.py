@@ -63,24 +63,29 @@ class SampleWise(Dataset):
     def _find_fields(self, typed: Collection[str] = ()) -> Fields:
         """Infers the fields from samples at fixed indices.
 
-        If `typed` names every numeric field, it stops as soon as it has seen their ranks.
+        A user who gives types gets two favours. If `typed` names every numeric field, the search
+        stops as soon as it has seen their ranks. While one that it names has only been empty, the
+        search goes on through the further indices.
         """
         finder = inference.FieldFinder()
-        for sample in self._probes():
+        samples = self._probes(lambda: any(name in typed for name in finder.undecided()))
+        for count, sample in enumerate(samples, 1):
             finder.add(sample)
+            if count == inference.LEADING:
+                finder.prefer_types_so_far()
             if typed and not finder.undecided():
                 numeric = {name for name, f in finder.fields().items() if f.dtype is not None}
                 if numeric == set(typed):
                     break
         return finder.fields()
 
-    def _probes(self) -> Iterator[Sample]:
+    def _probes(self, wants_more: Callable[[], bool]) -> Iterator[Sample]:
         """Yields the readable samples among the fixed ones. A bad one is met at its own step."""
         first, more = inference.fixed_indices(index_count(self))
         watch, readable, failure = Watch(), 0, None
         with watch.warning_if_stalled():
             for tried, index in enumerate(first + more):
-                if readable and tried >= len(first):
+                if readable and tried >= len(first) and not wants_more():
                     break
                 indices = np.array([index])
                 read = self._read_samples(indices, WHOLE, ReadContext(0, 0, indices, watch))

@@ -19,6 +19,18 @@ def numeric_type(dtype: np.dtype) -> np.dtype | None:
     return dtype if dtype.kind == "V" and jax.dtypes.issubdtype(dtype, np.number) else None
 
 
+def unboxed(value: Any) -> Any:
+    """Turns an array of objects, which is how pandas holds a nested list, into lists."""
+    if isinstance(value, np.ndarray) and value.dtype == object and value.ndim:
+        return [unboxed(item) for item in value]
+    return value
+
+
+def is_nan(value: Any) -> bool:
+    """pandas marks a missing string with NaN."""
+    return isinstance(value, float) and value != value
+
+
 def to_array(value: Any) -> np.ndarray:
     """Copies a value, since a dataset may reuse its buffer for the next sample.
 
@@ -26,6 +38,7 @@ def to_array(value: Any) -> np.ndarray:
     """
     if isinstance(value, bytes | bytearray):
         return np.frombuffer(bytes(value), np.uint8)
+    value = unboxed(value)
     try:
         array = np.asarray(value).copy()
     except ValueError:  # nested lists of unequal lengths
@@ -65,7 +78,9 @@ def convert(name: str, value: Any, field: Field) -> Any:
     """Gives one sample's value as the field's type, or raises why the sample is bad."""
     if field.as_given:
         return detached(value)
-    if value is None:
+    if value is None or (field.text and is_nan(value)):
+        if field.keep_null:
+            return None
         raise null_error(name)
     if field.text:
         text = value.tolist() if isinstance(value, np.ndarray | np.str_) else value
@@ -75,6 +90,14 @@ def convert(name: str, value: Any, field: Field) -> Any:
     if field.dtype is None:
         return value
     array = to_array(value)
+    # Lists that were all empty are taken for floats, in which a large integer would be rounded.
+    fits_guess = not array.size or (array.ndim == 1 and (field.chosen or array.dtype.kind == "f"))
+    if field.guessed and not fits_guess:
+        raise TypeError(
+            f"field {name!r} is {value!r:.40} here, but empty in all the samples that its type was "
+            "taken from; give the type with as_dataset(..., types=), or return empty arrays of "
+            "the right type and rank"
+        )
     if array.ndim != field.ndim and numeric_type(array.dtype) is not None:
         if array.shape == (0,) and field.ndim:  # an empty list fits any rank
             return np.zeros(field.empty_shape or (0,) * field.ndim, field.dtype)
@@ -130,6 +153,7 @@ def misfit_error(name: str, value: Any, field: Field) -> TypeError:
 
 def detached(value: Any) -> Any:
     """Copies a sample, so that a user's function can change it without changing the dataset."""
+    value = unboxed(value)
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, Mapping):

@@ -1,5 +1,6 @@
 """Finds the cache of a dataset and its transform, or builds it."""
 
+import dataclasses
 import itertools
 import pathlib
 import re
@@ -112,7 +113,8 @@ def _difference(
         fresh: Any = scan.transformer.attempt(block)
         if isinstance(fresh, Fault):  # the source is no longer needed, and may have been moved
             continue
-        stored = cache._read_samples(block.indices, fields, outside_load(block.indices)).columns
+        wanted = {name: dataclasses.replace(f, keep_null=f.text) for name, f in fields.items()}
+        stored = cache._read_samples(block.indices, wanted, outside_load(block.indices)).columns
         for name in fields:
             old, new = (cache_writer.stored_form(one[name][0]) for one in (stored, fresh))
             if (old.dtype, old.shape, old.tobytes()) != (new.dtype, new.shape, new.tobytes()):

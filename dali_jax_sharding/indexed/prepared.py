@@ -38,7 +38,8 @@ class PreparedDataset:
         if not fields:
             raise ValueError("the dataset's samples have no fields")
         if transform is None:
-            kept = fields if keep_text else _without_text(fields)
+            usual = _without_rare(fields)
+            kept = usual if keep_text else _without_text(usual)
             graph = Graph({name: f.path for name, f in kept.items()}, {n: n for n in kept}, {})
         else:
             from dali_jax_sharding.dali import tracing
@@ -55,6 +56,7 @@ class PreparedDataset:
                     "as_dataset(...).map"
                 )
         _warn_of_widened(needed)
+        needed = {name: dataclasses.replace(f, keep_null=f.text) for name, f in needed.items()}
         return cls(dataset, fields, needed, transform or dict, graph)
 
     @property
@@ -62,6 +64,18 @@ class PreparedDataset:
         """Says whether a field that is read, or an output, is inside a dict or a list."""
         paths = [*self.graph.paths.values(), *(field.path for field in self.needed.values())]
         return any(len(path) > 1 for path in paths)
+
+
+def _without_rare(fields: Fields) -> Fields:
+    """Keeping a field that most samples lack would make most samples bad."""
+    usual = {name: field for name, field in fields.items() if not field.rare}
+    if usual and len(usual) < len(fields):
+        warnings.warn(
+            f"most samples lack the fields {[name for name in fields if name not in usual]}, so "
+            "they are left out; to keep one, fill it in with as_dataset(...).map",
+            stacklevel=2,
+        )
+    return usual or fields
 
 
 def _without_text(fields: Fields) -> Fields:

@@ -1,7 +1,10 @@
 """Decides what becomes of a bad row: an error, or a good sample in its place under a mask."""
 
+from typing import Any
+
 import numpy as np
 
+from dali_jax_sharding.datasets import rows
 from dali_jax_sharding.datasets.contract import ReadContext, index_count
 from dali_jax_sharding.datasets.watch import Watch
 from dali_jax_sharding.errors import DataError
@@ -22,7 +25,7 @@ class Skipper:
         self, prepared: PreparedDataset, watch: Watch, *, masked: bool, skip: bool
     ) -> None:
         self._prepared, self._watch, self._masked, self._skip = prepared, watch, masked, skip
-        self._stand_in: Block | None = None
+        self._stand_in: tuple[Block, Outputs] | None = None
 
     def finish(
         self, transformer: BlockTransformer, block: Block
@@ -31,42 +34,55 @@ class Skipper:
         bad: dict[int, Fault] = {}
         for row, error in sorted(block.samples.errors.items()):
             bad[row] = self._tolerated(block, row, Fault.of_read(error))
-        mended = self._filled(transformer, block, bad) if bad else block
+        mended = block
+        if bad:
+            stand_in, _ = self._good_sample(transformer, block, bad)
+            mended = block.with_rows(dict.fromkeys(bad, stand_in))
         result = transformer.attempt(mended)
         if not isinstance(result, Fault):
             return result, bad
+        pieces = []
         for row, found in transformer.search(mended, result):
             if isinstance(found, Fault) and row not in bad:
                 bad[row] = self._tolerated(block, row, found)
-        return transformer.outputs(self._filled(transformer, block, bad)), bad
+            pieces.append(found)
+        if not any(isinstance(piece, Fault) for piece in pieces):
+            raise result.error("a block of samples that are each good on their own")
+        stand_in, its_outputs = self._good_sample(transformer, block, bad)
+        if not all(isinstance(one, np.ndarray | list) for one in its_outputs.values()):
+            # Rows on a GPU cannot be joined here, so the block is run once more.
+            return transformer.outputs(block.with_rows(dict.fromkeys(bad, stand_in))), bad
+        # A row's own random draws may be at fault, and would then fail on the stand-in too.
+        good: list[Any] = [its_outputs if isinstance(one, Fault) else one for one in pieces]
+        return {name: rows.join_rows([one[name] for one in good]) for name in its_outputs}, bad
 
     def _tolerated(self, block: Block, row: int, fault: Fault) -> Fault:
         if self._skip or (self._masked and fault.absent):
             return fault
         raise fault.error(self._prepared.dataset._sample_name(int(block.indices[row])))
 
-    def _filled(self, transformer: BlockTransformer, block: Block, bad: dict[int, Fault]) -> Block:
-        if not bad:
-            return block
+    def _good_sample(
+        self, transformer: BlockTransformer, block: Block, bad: dict[int, Fault]
+    ) -> tuple[Block, Outputs]:
         # A block with no good row may mean that the whole dataset has gone, as when a disk is
         # unmounted. Searching again finds that out, where the old stand-in would hide it.
         all_failed = len(bad) == len(block) and not all(fault.absent for fault in bad.values())
         if self._stand_in is None or all_failed:
             self._stand_in = self._find_stand_in(transformer)
-        return block.with_rows(dict.fromkeys(bad, self._stand_in))
+        return self._stand_in
 
-    def _find_stand_in(self, transformer: BlockTransformer) -> Block:
+    def _find_stand_in(self, transformer: BlockTransformer) -> tuple[Block, Outputs]:
         """Finds a good sample. It is the same one whatever the seed and the blocks are."""
         dataset = self._prepared.dataset
         size = index_count(dataset)
         tries = Permutation(size, 0).take(0, 0, min(size, _STAND_IN_TRIES))
-        context = ReadContext(0, 0, np.zeros(1, np.int64), self._watch)
-        for indices in tries.reshape(-1, 1):
+        for position, indices in enumerate(tries.reshape(-1, 1)):
+            context = ReadContext(0, 0, np.array([position]), self._watch)
             samples = dataset._read_samples(indices, self._prepared.needed, context)
-            block = Block(indices, 0, 0, samples)
+            block = Block(indices, 0, position, samples)
             result = transformer.attempt(block)
             if not isinstance(result, Fault):
-                return block
+                return block, result
             fault = result
         last = fault.error(dataset._sample_name(int(tries[-1])))
         raise DataError(

@@ -100,7 +100,10 @@ def test_odd_columns():
         ["a", "b"],
     )
     assert [row.tolist() for row in dataset.column("objects.id")] == [[1, 2], []]
-    assert dataset[0]["objects"]["tag"] == ["x", "y"] and dataset[1]["uneven"] == [[1], [2, 3]]
+    assert dataset[0]["objects"] == table["objects"][0].as_py() and dataset[1]["uneven"] == [
+        [1],
+        [2, 3],
+    ]
     with pytest.raises(djs.DataError, match="sample 1.*'uneven' holds lists of unequal lengths"):
         dataset.column("uneven")
     assert djs.as_dataset(table.to_batches()[0]).column("coded").tolist() == [7, 7]
@@ -128,6 +131,8 @@ VIEWS = {
     "joined": lambda hf: datasets.concatenate_datasets([hf.select(range(40, 60)), hf.shuffle(2)]),
     "some columns": lambda hf: hf.with_format("numpy", columns=["id", "half"]),
     "all columns": lambda hf: hf.with_format("numpy", ["half"], output_all_columns=True),
+    "jax": lambda hf: hf.with_format("jax"),
+    "only empty lists": lambda hf: hf.add_column("none", [[]] * len(hf)),
     "cast by format": lambda hf: hf.with_format("numpy", dtype=np.float32),
     "transform": lambda hf: hf.with_transform(
         lambda b: {"id": b["id"], "n": [len(b["id"])] * len(b["id"])}
@@ -207,8 +212,11 @@ def test_images_and_sounds_reach_the_decoders_as_bytes(tmp_path):
         return {"id": fn.decoders.image(sample["image"]["bytes"])[0, 0, 0], "sound": sound[0]}
 
     source = media(tmp_path, decode=False)
-    batches = epochs(djs.load(source, decode, batch_size=4))
-    assert valid_ids(batches) == valid_ids(batches, "sound") == list(range(8))
+    cached = djs.cache(djs.as_dataset(source), None, tmp_path / "cache")  # some paths are null
+    for dataset in (source, source.with_transform(dict), cached):
+        batches = epochs(djs.load(dataset, decode, batch_size=4))
+        assert valid_ids(batches) == valid_ids(batches, "sound") == list(range(8))
+    assert cached[0]["image"]["path"] is None
     assert djs.as_dataset(source)[6]["image"]["bytes"] == data.flat(6)
     (tmp_path / "6.png").unlink()
     with pytest.raises(djs.DataError, match=r"sample 6: FileNotFoundError.*6\.png"):
@@ -251,3 +259,57 @@ def test_streams_are_refused_with_a_pointer():
             djs.load(stream, batch_size=2)
     with pytest.raises(TypeError, match=r"pick one of its splits \['train'\]"):
         djs.load(datasets.DatasetDict(train=corpus(4)), batch_size=2)
+
+
+def test_a_map_gets_lists_of_dicts_and_may_write_to_them():
+    rows = [
+        {
+            "flags": [True] * (1 + i % 2),
+            "chat": [{"role": "user", "parts": [{"n": k}] * k} for k in range(i)],
+        }
+        for i in range(4)
+    ]
+    dataset = djs.as_dataset(pa.Table.from_pylist([*rows, {"flags": [], "chat": None}]))
+
+    def cleared(sample):
+        sample["flags"][:] = False
+        return sample
+
+    assert [sample["chat"] for sample in dataset.map(cleared)] == [
+        *(row["chat"] for row in rows),
+        None,
+    ]
+    assert [row.tolist() for row in dataset[:4].column("flags")] == [row["flags"] for row in rows]
+
+
+def test_tensors_inside_structs_and_lists():
+    cube = np.arange(24).reshape(2, 3, 4)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(cube)
+    inside = {
+        "s": pa.StructArray.from_arrays([tensors], ["t"]),
+        "l": pa.ListArray.from_arrays([0, 2, 2], tensors),
+    }
+    dataset = djs.as_dataset(pa.table(inside))
+    np.testing.assert_array_equal(dataset.column("s.t"), cube, strict=True)
+    np.testing.assert_array_equal(dataset.column("l")[0], cube, strict=True)
+    assert dataset.column("l")[1].shape == (0, 3, 4)
+
+
+def test_nested_columns_of_a_data_frame_from_arrow():
+    rows = [
+        {"boxes": [[1.0, 2]] * n, "tags": ["a"] * n, "objects": [{"id": n}] * n} for n in range(3)
+    ]
+    dataset = djs.as_dataset(pa.Table.from_pylist(rows).to_pandas())
+    assert [row.shape for row in dataset.column("boxes")] == [(0, 2), (1, 2), (2, 2)]
+    assert [row.tolist() for row in dataset.column("objects.id")] == [[], [1], [2, 2]]
+    assert dataset.column("tags") == [row["tags"] for row in rows]
+
+
+def test_pandas_columns_on_their_own():
+    frame = pd.DataFrame({"t": ["a", None, "c"], "id": [0, 1, 2]}, index=[2, 1, 0])
+    for source in ({"t": frame.t, "id": frame.id}, frame.to_dict("records")):
+        with pytest.warns(UserWarning, match=r"\['t'\] are left out"):
+            assert valid_ids(djs.load(source, batch_size=3)) == [0, 1, 2]
+    assert djs.as_dataset(frame.id, names=["x"]).column("x").tolist() == [0, 1, 2]
+    with pytest.warns(UserWarning, match="'y' has nulls.*NaN"):
+        djs.as_dataset({"y": pd.Series([1, None], dtype="Int64")})

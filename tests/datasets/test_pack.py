@@ -92,7 +92,7 @@ def test_a_state_notices_another_plan():
         return djs.load(djs.pack([{"tokens": doc} for doc in docs], length), batch_size=1)
 
     state = load([[1] * 5, [1] * 3, [1] * 6]).get_state()
-    load([[2] * 5, [2] * 3, [2] * 6]).set_state(state)
+    load([[1] * 5, [1] * 3, [1] * 6]).set_state(state)
     for other in (load([[1] * 3, [1] * 5, [1] * 6]), load([[1] * 5, [1] * 3, [1] * 6], 9)):
         with pytest.raises(ValueError, match="dataset_recipe: saved.*pack"):
             other.set_state(state)

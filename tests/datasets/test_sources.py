@@ -159,6 +159,7 @@ def test_tuples_are_named():
     assert_gives(
         djs.as_dataset(Pairs()).map(lambda pair: {"id": pair[1], "x": TABLE[pair[1]]}), TABLE
     )
+    assert_gives(djs.as_dataset((TABLE, list(range(10))), names=["x", "id"]), TABLE)
     with pytest.raises(djs.DataError, match=r"names lists the 3 parts"):
         djs.load(djs.as_dataset(Pairs(), names=["x", "id", "more"]), batch_size=2)
     with pytest.raises(TypeError, match="named fields already"):
@@ -232,3 +233,26 @@ def test_strings_reach_a_map_and_never_a_batch():
     assert dataset.map(lambda s: {"n": len(s["t"] + "!")}).column("n").tolist() == [2, 3, 1]
     with pytest.raises(TypeError, match="are text.*map"):
         djs.load({"t": ["a"]}, batch_size=1)
+
+
+@pytest.mark.parametrize(
+    "form", [lambda paths: [{"p": p} for p in paths], lambda paths: {"p": np.array(paths)}]
+)
+def test_a_state_notices_another_order_of_strings_but_not_another_folder(form):
+    def load(folder, names):
+        dataset = djs.as_dataset(form([f"/{folder}/{name}" for name in names]))
+        return djs.load(dataset.map(lambda sample: {"n": len(sample["p"])}), batch_size=2)
+
+    state = load("here", "abcd").get_state()
+    load("there", "abcd").set_state(state)
+    with pytest.raises(ValueError, match="dataset_check"):
+        load("here", "abdc").set_state(state)
+
+
+def test_a_subclass_still_names_its_files(folder):
+    class Fussy(djs.ImageFolder):
+        def __getitem__(self, i):
+            return {"y": 1 // (i - 2)}
+
+    with pytest.raises(djs.DataError, match=r"sample 2 \(.*002\.png\)"):
+        list(djs.load(Fussy(folder), batch_size=4))

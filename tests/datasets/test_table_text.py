@@ -18,6 +18,8 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 def plain(value):
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(plain, value))
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
@@ -260,7 +262,7 @@ def test_json_lines(read):
         "x": [1.0, 2.5, None],
         "day": ["2024-01-02", None, "x"],
         "o": [{"box": [[1, 2]], "s": "é\u2028"}, {"box": [], "s": None}, {"box": None, "s": None}],
-        "items": [{"n": [1]}, {"n": [2, 3]}, {"n": []}],
+        "items": [record["items"] for record in records],
         "late": [None, True, None],
     }
     for name, encoding in [("t.jsonl", "utf-8"), ("t.JSON", "utf-8-sig"), ("t", "utf-16")]:

@@ -158,3 +158,36 @@ def test_chosen_types_above_and_below_a_concat():
         djs.as_dataset(joined, types={"x": "uint8"}).column("x")
     rounded = djs.concat([{"x": np.float16([1])}, djs.as_dataset({"x": [0.1]}, types={"x": "f2"})])
     np.testing.assert_array_equal(rounded.column("x"), np.float16([1, 0.1]), strict=True)
+
+
+def test_a_type_above_a_type_casts_twice():
+    half = djs.as_dataset({"x": [0.1]}, types={"x": "float16"})
+    single = djs.as_dataset(half, types={"x": "float32"})
+    assert single.column("x")[0] == single[0]["x"] == np.float32(np.float16(0.1))
+
+
+def test_one_odd_sample_changes_neither_the_fields_nor_the_type():
+    samples = [{"id": i, "x": np.uint8([1])} for i in range(1000)]
+    samples[999] = {"id": 999, "x": np.zeros(1), "error": 1}
+    with pytest.warns(UserWarning, match=r"most samples lack the fields \['error'\]"):
+        batches = epochs(djs.load(samples, batch_size=250))
+    assert valid_ids(batches) == list(range(1000)) and batches[0]["x"].dtype == np.uint8
+
+
+@pytest.mark.parametrize("value", [[2**24 + 1], [[1, 2, 3, 4]]])
+def test_a_field_that_was_only_seen_empty_asks_for_its_type(value):
+    samples = as_samples([value if i == 500 else [] for i in range(900)])
+    with pytest.raises(djs.DataError, match="sample 500.*empty in all the samples.*types="):
+        padded(samples, batch_size=900)
+    (batch,) = padded(djs.as_dataset(samples, types={"x": "int32"}), 1, batch_size=900)
+    assert batch["x"][500].tolist() == value
+
+
+def test_a_part_with_only_empty_lists_joins_any_other():
+    import pyarrow as pa
+
+    joined = djs.concat([{"x": [[], []]}, {"x": [[[1, 2]]]}, pa.table({"x": [[]]})])
+    (batch,) = padded(joined, 1, batch_size=4)
+    np.testing.assert_array_equal(
+        batch["x"], np.int32([[[0, 0]]] * 2 + [[[1, 2]], [[0, 0]]]), strict=True
+    )

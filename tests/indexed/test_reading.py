@@ -6,7 +6,7 @@ import threading
 
 import numpy as np
 import pytest
-from nvidia.dali import fn
+from nvidia.dali import fn, types
 
 import dali_jax_sharding as djs
 from tests import data
@@ -65,8 +65,8 @@ def test_states_are_compared_both_ways(make):
     iterator = make()
     state = iterator.get_state()
     iterator.set_state(resealed(state))
-    with pytest.raises(ValueError, match="weights: saved, but unknown here"):
-        iterator.set_state(resealed(state, weights=[1, 2]))
+    with pytest.raises(ValueError, match="colour: saved, but unknown here"):
+        iterator.set_state(resealed(state, colour="red"))
     for lost in state.keys() - {"version", "checksum"}:
         with pytest.raises(ValueError, match=f"{lost}: .*not saved"):
             iterator.set_state(resealed({key: state[key] for key in state if key != lost}))
@@ -147,3 +147,22 @@ def test_the_batch_before_a_stuck_sample_is_delivered(readers, prefetch):
     assert not dataset.gave_up
     dataset.release.set()
     assert valid_ids(iterator) == list(range(100, 2000))
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+@pytest.mark.parametrize("fails_in", ["pad_to", "DALI"])
+def test_a_row_whose_own_draws_fail_is_masked(fails_in):
+    def cut(sample):
+        length = fn.random.uniform(range=[1, 12], dtype=types.INT32, shape=[1])
+        return {"x": fn.slice(sample["x"], start=[0], shape=length, axes=[0]), "n": length[0]}
+
+    def load(width, most, batch_size):
+        options = {"collate": {"x": djs.pad_to(most)}, "on_error": "skip", "batch_size": batch_size}
+        batches = list(djs.load({"x": np.ones((64, width), "f4")}, cut, **options))
+        return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+    whole = load(12, 12, 64)
+    for batch_size in (4, 64):
+        got = load(12 if fails_in == "pad_to" else 8, 8, batch_size)
+        np.testing.assert_array_equal(got["valid"], whole["n"] <= 8)
+        np.testing.assert_array_equal(got["x"][got["valid"]], whole["x"][got["valid"], :8])

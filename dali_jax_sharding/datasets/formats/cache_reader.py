@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from dali_jax_sharding.datasets import values
 from dali_jax_sharding.datasets.columns import ArrayColumn, Column, ColumnDataset, ColumnRead
 from dali_jax_sharding.datasets.contract import Field, Fields, Fingerprint, ReadContext
 
@@ -70,7 +71,7 @@ def _open_columns(folder: pathlib.Path, header: Mapping[str, Any]) -> dict[str, 
             field = Field(elements.dtype, path, ndim, layout, empty_shape=empty_shape)
             columns[name] = _RaggedColumn(field, elements, index)
         if entry.get("text"):
-            columns[name] = _TextColumn(columns[name])
+            columns[name] = _TextColumn(name, columns[name])
     return columns
 
 
@@ -115,12 +116,14 @@ class _RaggedColumn:
 class _TextColumn:
     """A field of strings, or of lists of them. Each sample is stored as the bytes of its JSON."""
 
-    def __init__(self, encoded: Column) -> None:
+    def __init__(self, name: str, encoded: Column) -> None:
+        self._name = name
         self.field, self._encoded = Field(None, encoded.field.path, text=True), encoded
 
     def read(self, indices: np.ndarray, wanted: Field, context: ReadContext) -> ColumnRead:
         encoded, _ = self._encoded.read(indices, self._encoded.field, context)
-        listed = indices.tolist()
-        return context.watch.each(
-            lambda row: json.loads(encoded[row].tobytes()), listed, str, user_code=False
-        )
+
+        def read_row(row: int) -> Any:
+            return values.convert(self._name, json.loads(encoded[row].tobytes()), wanted)
+
+        return context.watch.each(read_row, indices.tolist(), str, user_code=False)

@@ -13,10 +13,12 @@ from dali_jax_sharding._util.nesting import KeyPath
 from dali_jax_sharding.datasets.formats.cache_reader import HEADER
 from dali_jax_sharding.errors import DataError
 
+_TEXT = (str, list, tuple, type(None))
+
 
 def stored_form(sample: Any) -> np.ndarray:
     """Gives one sample of one field as it is stored: an array, or the bytes of a text's JSON."""
-    if isinstance(sample, str | list | tuple):
+    if isinstance(sample, _TEXT):
         text = json.dumps(sample, ensure_ascii=False)
         return np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
     return np.asarray(sample)
@@ -37,7 +39,7 @@ class _FieldWriter:
             sample = stored_form(given)
             if self._first is None:
                 self._first = sample.dtype, sample.shape
-                self._text = isinstance(given, str | list | tuple)
+                self._text = isinstance(given, _TEXT)
             dtype, shape = self._first
             if (sample.dtype, sample.ndim) != (dtype, len(shape)):
                 raise DataError(

@@ -1,8 +1,6 @@
 """An Arrow table as a dataset. Needs the `arrow` extra."""
 
-import os
 from collections.abc import Mapping
-from typing import Any
 
 import pyarrow as pa
 
@@ -29,13 +27,4 @@ class ArrowDataset(ColumnDataset):
 def hash_stored(columns: Mapping[str, ArrowColumn], size: int) -> str:
     """Hashes evenly spaced rows as they are stored, alike on every host."""
     checked = rows.spread(size)
-    return digests.hash_rows(
-        [{name: list(map(_portable, c.python_values(checked))) for name, c in columns.items()}]
-    )
-
-
-def _portable(value: Any) -> Any:
-    """Cuts an absolute path to its last part, since the folders differ from host to host."""
-    if isinstance(value, list) and value and isinstance(value[0], str):
-        return list(map(_portable, value))
-    return os.path.basename(value) if isinstance(value, str) and value.startswith("/") else value
+    return digests.hash_portably({name: c.python_values(checked) for name, c in columns.items()})

@@ -6,7 +6,7 @@ Arrow's own `take` joins all of a column's chunks first, which copies the whole 
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -63,15 +63,30 @@ def _paths(kind: pa.DataType, path: KeyPath) -> Iterator[KeyPath]:
         yield path
 
 
-def _leaf_type(kind: pa.DataType, members: KeyPath) -> tuple[pa.DataType, int]:
-    """Gives the innermost type of a field, and how many lists are around it."""
-    kind, depth = _stored(kind), 0
-    while _is_list(kind) or members:
+class _Leaf(NamedTuple):
+    """The innermost type of a field, and what is around it."""
+
+    kind: pa.DataType
+    depth: int
+    """How many lists it is in."""
+    lists_at: tuple[int, ...]
+    """As in `Field`."""
+    tensor: pa.FixedShapeTensorType | None
+    """The type of the innermost list, if that is really an array with several axes."""
+
+
+def _leaf(kind: pa.DataType, path: KeyPath) -> _Leaf:
+    depth, lists_at, tensor, used = 0, [], None, 1
+    while True:
+        tensor = kind if isinstance(kind, pa.FixedShapeTensorType) else tensor
+        kind = _stored(kind)
         if _is_list(kind):
-            kind, depth = _stored(kind.value_type), depth + 1
+            kind, depth = kind.value_type, depth + 1
+            lists_at += [used] if used < len(path) else []
+        elif used < len(path):
+            kind, used = kind.field(path[used]).type, used + 1
         else:
-            kind, members = _stored(kind.field(members[0]).type), members[1:]
-    return kind, depth
+            return _Leaf(kind, depth, tuple(lists_at), tensor)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +117,11 @@ class _Chunk:
             return cls(_view(array.buffers()[2], np.uint8), [starts], own)
         if not _is_list(array.type):
             if pa.types.is_boolean(array.type):  # Arrow packs these into bits
-                return cls(array.fill_null(False).to_numpy(zero_copy_only=False), [], own)
+                flags = array.fill_null(False).to_numpy(zero_copy_only=False)
+                flags.flags.writeable = False
+                return cls(flags, [], own)
+            if pa.types.is_null(array.type):
+                return cls(np.zeros(len(array)), [], own)
             numbers = _view(array.buffers()[1], array.type.to_pandas_dtype())
             return cls(numbers[array.offset :][: len(array)], [], own)
         # `values` ignores a slice of the list array, and the offsets refer to it as a whole.
@@ -173,19 +192,24 @@ class ArrowColumn:
         self._arrays = [array for array in chunked.chunks if len(array)]
         self._starts = np.cumsum([0, *map(len, self._arrays)])
         self._chunks: list[_Chunk | None] = [None] * len(self._arrays)
-        leaf, depth = _leaf_type(chunked.type, self._members)
+        leaf, depth, lists_at, self._tensor = _leaf(chunked.type, path)
         self.holds_bytes = _is_bytes(leaf) and not depth
-        self._tensor = chunked.type if isinstance(chunked.type, pa.FixedShapeTensorType) else None
         if self.holds_bytes:
-            self.field = Field(np.dtype(np.uint8), path, 1)
+            field = Field(np.dtype(np.uint8), path, 1)
+        elif pa.types.is_null(leaf) and depth == 1:
+            field = Field(np.dtype(np.float64), path, 1, guessed=True)
         elif pa.types.is_integer(leaf) or pa.types.is_floating(leaf) or pa.types.is_boolean(leaf):
-            ndim = len(self._tensor.shape) if self._tensor else depth
             empty_shape = self._empty_shape(depth)
-            self.field = Field(
-                np.dtype(leaf.to_pandas_dtype()), path, ndim, empty_shape=empty_shape
+            if self._tensor:
+                empty_shape = self._as_tensor(
+                    np.empty((*empty_shape[:-1], self._tensor.storage_type.list_size))
+                ).shape
+            field = Field(
+                np.dtype(leaf.to_pandas_dtype()), path, len(empty_shape), empty_shape=empty_shape
             )
         else:
-            self.field = Field(None, path, text="string" in str(leaf).partition("<")[0])
+            field = Field(None, path, text="string" in str(leaf).partition("<")[0])
+        self.field = dataclasses.replace(field, lists_at=lists_at)
         self._stored_type = self.field.dtype
 
     def _empty_shape(self, depth: int) -> tuple[int, ...]:
@@ -234,7 +258,11 @@ class ArrowColumn:
     def read(self, indices: np.ndarray, wanted: Field, context: ReadContext) -> ColumnRead:
         if self._stored_type is None or (wanted.as_given and self.holds_bytes):
             found = self.python_values(indices)
-            nulls = [] if wanted.as_given else [i for i, value in enumerate(found) if value is None]
+            nulls = (
+                []
+                if wanted.as_given or wanted.keep_null
+                else [i for i, value in enumerate(found) if value is None]
+            )
             return found, {row: values.null_error(self._name) for row in nulls}
         chunks, rows = self._locate(indices)
         # DALI takes a list of views with no copy. Anything else is best served by one array.
@@ -245,8 +273,12 @@ class ArrowColumn:
         errors: dict[int, Exception] = {}
         for i, value in enumerate(found):
             if isinstance(value, np.ndarray):
-                if self._tensor or (value.ndim > 1 and not len(value)):
-                    found[i] = self._shaped(value)
+                if value.ndim > 1 and not len(value):
+                    found[i] = value.reshape(self.field.empty_shape)
+                elif self._tensor:
+                    found[i] = self._as_tensor(value)
+                elif self.field.guessed:  # it is empty, and takes the form of its neighbours
+                    found[i] = np.zeros(wanted.empty_shape or (0,), wanted.dtype)
             elif wanted.as_given:
                 found[i] = self.python_values(indices[i : i + 1])[0]
             elif value is _NULL:
@@ -256,7 +288,7 @@ class ArrowColumn:
                     f"field {self._name!r} holds lists of unequal lengths, which make no array; "
                     "pad them with map"
                 )
-        return self._typed(found, wanted), errors
+        return found if self.field.guessed else self._typed(found, wanted), errors
 
     def _gather_dense(self, chunks: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
         """The fast way, for rows of one shape such as numbers or packed tokens."""
@@ -272,12 +304,12 @@ class ArrowColumn:
                 gathered[i] = touched[chunk][row]
         return gathered
 
-    def _shaped(self, row: np.ndarray) -> np.ndarray:
-        if self._tensor is None:
-            return row.reshape(self.field.empty_shape)
-        return row.reshape(self._tensor.shape).transpose(
-            self._tensor.permutation or range(len(self._tensor.shape))
-        )
+    def _as_tensor(self, row: np.ndarray) -> np.ndarray:
+        """Unfolds the last axis into the shape that the tensor type declares."""
+        tensor: Any = self._tensor
+        outer = row.ndim - 1
+        axes = [outer + axis for axis in tensor.permutation or range(len(tensor.shape))]
+        return row.reshape(*row.shape[:-1], *tensor.shape).transpose(*range(outer), *axes)
 
     def _typed(self, found: list[Any], wanted: Field) -> list[Any]:
         arrays = [(i, row) for i, row in enumerate(found) if isinstance(row, np.ndarray)]

@@ -78,6 +78,8 @@ def _wrap(source: Any, *, declared_types: bool) -> Dataset:
         columns, types = frame_columns(source)
         frame = DictDataset(columns, recipe=("DataFrame",))
         return Typed(frame, types) if types else frame
+    if _is(source, "pandas", "Series"):
+        source = source.to_numpy().tolist()  # by position, and not by its own index
     if _is(source, "polars", "DataFrame"):
         source = source.to_arrow()
     if _is(source, "pyarrow", "Table", "RecordBatch"):
@@ -117,8 +119,13 @@ def _named(source: Any, names: Sequence[str]) -> Dataset:
     listed = [names] if isinstance(names, str) else list(names)
     if not listed or not all(isinstance(n, str) for n in listed) or len(set(listed)) < len(listed):
         raise ValueError(f"names must be a list of distinct field names, got {names!r:.80}")
-    arrays = (source,) if isinstance(source, np.ndarray) else source
-    if type(arrays) is tuple and all(hasattr(array, "shape") for array in arrays):
+    arrays = (source,) if isinstance(source, np.ndarray) or hasattr(source, "iloc") else source
+    # A tuple of samples has tuples in it, and a tuple of columns has at least one array.
+    if (
+        type(arrays) is tuple
+        and any(hasattr(array, "shape") for array in arrays)
+        and not _is(source, "pandas", "DataFrame")
+    ):
         if len(arrays) != len(listed):
             raise ValueError(f"names has {len(listed)} entries for {len(arrays)} array(s)")
         return DictDataset(dict(zip(listed, arrays, strict=True)))

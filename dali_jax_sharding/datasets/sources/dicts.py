@@ -1,6 +1,7 @@
 """A dict of equally long arrays or lists, or a pandas DataFrame, as a dataset."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -84,9 +85,13 @@ class DictDataset(ColumnDataset):
             some = rows.read_or_raise(self, checked, numeric)
         else:
             some = {name: _telling_values(c, checked) for name, c in self._given.items()}
-        # That hash passes over dicts, so a column of them gets one of its own.
-        inner = {n: f for n, f in self._sample_fields().items() if n not in self._given}
-        check = digests.hash_some(self, inner) if inner else None
+        # That hash passes over some kinds of column, such as dicts or an array of strings.
+        others = {
+            name: [column[index] for index in checked.tolist()]
+            for name, column in self._given.items()
+            if isinstance(column, _IN_MEMORY) and not len(some.get(name, ()))
+        }
+        check = digests.hash_portably(others) if others else None
         return Fingerprint(digests.hash_rows([some]), check, self._recipe)
 
     def _cache_revision(self, fields: Fields) -> str:
@@ -101,6 +106,16 @@ def _given_columns(given: Mapping[str, Any], path: KeyPath) -> Iterator[tuple[Ke
         if isinstance(column, Mapping):
             yield from _given_columns(column, (*path, name))
         elif isinstance(column, np.ndarray | jax.Array) or hasattr(column, "iloc"):
+            if (
+                hasattr(getattr(column, "dtype", None), "na_value")
+                and column.dtype.kind in "iu"
+                and column.hasnans
+            ):
+                warnings.warn(
+                    f"field {name!r} has nulls, so pandas turns its integers into floats with NaN; "
+                    "to keep them, and make the nulls bad samples, pass the DataFrame itself",
+                    stacklevel=2,
+                )
             # This also makes a pandas column go by position instead of by its own index.
             yield (*path, name), np.asarray(column)
         else:
@@ -114,7 +129,6 @@ def _is_numeric_array(column: Any) -> bool:
 def _fields_of(column: Any, path: KeyPath) -> dict[str, Field]:
     """Infers from the whole column if it is in memory, and otherwise from fixed indices."""
     finder = inference.FieldFinder()
-    finder.add(None, path)
     if isinstance(column, np.ndarray) and column.dtype != object:
         finder.add(column[:1], path)
     elif isinstance(column, _IN_MEMORY):
@@ -124,7 +138,7 @@ def _fields_of(column: Any, path: KeyPath) -> dict[str, Field]:
         for index in inference.fixed_indices(len(column))[0]:
             with contextlib.suppress(Exception):  # a bad sample is met at its own step
                 finder.add(column[index], path)
-    return finder.fields()
+    return finder.fields() or {".".join(map(str, path)): Field(None, path)}
 
 
 def _each_kind(column: Any) -> Sequence[Any]:
@@ -147,7 +161,9 @@ def _telling_values(column: Any, indices: np.ndarray) -> list[np.ndarray]:
     picked = []
     for index in indices.tolist():
         with contextlib.suppress(Exception):  # a bad sample is met at its own step
-            picked.append(values.to_array(column[index]))
+            value = column[index]
+            if values.unboxed(value) is value:
+                picked.append(values.to_array(value))
     if isinstance(column, list | tuple):
         last = {type(value): value for value in column if isinstance(value, int | float)}
         picked += map(values.to_array, last.values())

@@ -36,8 +36,19 @@ def from_hugging_face(source: datasets.Dataset, *, declared_types: bool) -> Data
     if own_code or source.format["type"] == "custom" or source.format["format_kwargs"]:
         # A transform is given one row at a time. Given a batch, it might pad to the longest row,
         # and a row would then depend on the batch size.
-        return Items(source, batched=False, check=check)
+        return _OwnRows(source, batched=False, check=check)
     return HuggingFaceDataset(source, stored, check, declared_types)
+
+
+class _OwnRows(Items):
+    """The rows as Hugging Face gives them, with the bytes of files that have only a path."""
+
+    def _named(self, sample: Any) -> Any:
+        if not isinstance(sample, dict):
+            return sample
+        if sample.keys() == {"bytes", "path"} and sample["bytes"] is None and sample["path"]:
+            return {**sample, "bytes": bytes(read_sample_file(str(sample["path"])))}
+        return {key: self._named(value) for key, value in sample.items()}
 
 
 class HuggingFaceDataset(ColumnDataset):
@@ -56,11 +67,9 @@ class HuggingFaceDataset(ColumnDataset):
         columns: dict[str, Column] = {}
         for top in (name for name in source.column_names if name in shown):
             own = {name: column for name, column in stored.items() if column.field.path[0] == top}
-            if _is_decoded(source.features[top]):
+            if _is_decoded(source.features[top]) or not (declared_types or self._widen(top, own)):
                 columns.update(self._decoded(top))
                 continue
-            if not declared_types:
-                self._widen(top, own)
             columns.update(own)
             for path in _file_features(source.features[top], (top,)):
                 contents, location = nesting.by_name([(*path, "bytes"), (*path, "path")])
@@ -93,8 +102,12 @@ class HuggingFaceDataset(ColumnDataset):
 
         return {name: column(name, field) for name, field in fields.items()}
 
-    def _widen(self, top: str, own: dict[str, ArrowColumn]) -> None:
-        """Gives numbers the types that NumPy finds for the values of `source[i]`."""
+    def _widen(self, top: str, own: dict[str, ArrowColumn]) -> bool:
+        """Gives numbers the types that NumPy finds for the values of `source[i]`.
+
+        Returns False if the format changes the values too: JAX's narrows integers, and NumPy's
+        turns a null into NaN.
+        """
         numeric = {n: c for n, c in own.items() if c.field.dtype and not c.holds_bytes}
         form = self._source.format
         formatted = form["type"] in _TENSOR_FORMATS and top in form["columns"]
@@ -103,10 +116,14 @@ class HuggingFaceDataset(ColumnDataset):
             declared = np.dtype(column.field.dtype)
             python = {"b": bool, "f": np.float64}.get(declared.kind, np.int64)
             wide = seen[name].dtype if name in seen else np.dtype(python)
-            # A null makes the formatters turn integers into floats, and uint64 does not fit int64.
-            floats = wide is not None and wide.kind == declared.kind == "f"
-            if floats or (wide is not None and wide.kind != "f" and np.can_cast(declared, wide)):
-                column.field = dataclasses.replace(column.field, dtype=wide, declared=declared)
+            if wide is None or (name not in seen and declared == np.uint64):  # int64 cannot hold it
+                continue
+            if (wide.kind == "f") != (declared.kind == "f") or not (
+                wide.kind == "f" or np.can_cast(declared, wide)
+            ):
+                return False
+            column.field = dataclasses.replace(column.field, dtype=wide, declared=declared)
+        return True
 
     def _state_fingerprint(self) -> Fingerprint:
         # Its own `_fingerprint` may differ for equal data, so some stored rows are compared.

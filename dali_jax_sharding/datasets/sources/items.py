@@ -5,8 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dali_jax_sharding.datasets import digests
+from dali_jax_sharding.datasets import digests, rows
 from dali_jax_sharding.datasets.contract import Fields, Fingerprint, ReadContext, Traits
+from dali_jax_sharding.datasets.dataset import Dataset
 from dali_jax_sharding.datasets.samplewise import SampleWise
 
 
@@ -46,6 +47,14 @@ class Items(SampleWise):
 
     def _origin_in_repr(self) -> str:
         return f" from a {type(self._source).__name__}"
+
+    def _sample_name(self, index: int) -> str:
+        """Adds what the library's class calls the sample, for a subclass that is as long."""
+        own, source = super()._sample_name(index), self._source
+        if not isinstance(source, Dataset) or source._stored_length() != self._size:
+            return own
+        inherited = source._sample_name(index)
+        return own if inherited == own else f"{own} ({inherited})"
 
     def _sample_getter(self, indices: np.ndarray, context: ReadContext) -> Callable[[int], Any]:
         listed = indices.tolist()
@@ -97,7 +106,11 @@ class Items(SampleWise):
     def _state_fingerprint(self) -> Fingerprint:
         # What `__getitem__` returns may differ from call to call, so only the length is compared.
         recipe = () if self._names is None else (f"names {list(self._names)}",)
-        return Fingerprint(None, self._check and self._check(), recipe)
+        check = self._check and self._check()
+        if type(self._source) in (list, tuple):  # these hold data, and no code
+            stored = [self._source[index] for index in rows.spread(self._size).tolist()]
+            check = digests.hash_portably({"": stored})
+        return Fingerprint(None, check, recipe)
 
     def _cache_revision(self, fields: Fields) -> str:
         own = getattr(self._source, "_fingerprint", "")  # Hugging Face's, or a folder's
@@ -119,6 +132,9 @@ def _own_getitems(source: Any) -> Callable[[list[int]], Any] | None:
 
 def class_names(source: Any) -> list[str] | None:
     """Gives a source's `classes`, if that is a list of names as in torchvision."""
-    classes = getattr(source, "classes", None)
+    try:
+        classes = source.classes
+    except Exception:  # there are none, or a property says so in its own way
+        return None
     named = isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes)
-    return list(classes) if named and classes is not None else None
+    return list(classes) if named else None

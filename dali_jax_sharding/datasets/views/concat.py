@@ -124,6 +124,9 @@ def _common_fields(fields_of: dict[int, Fields]) -> Fields:
             )
         for name, field in fields.items():
             ours = common[name]
+            if field.dtype and ours.dtype and (ours.guessed or field.guessed):
+                common[name] = field if ours.guessed else ours  # empty lists fit any type and rank
+                continue
             clash = ours.layout and field.layout and ours.layout != field.layout
             if (ours.dtype, ours.ndim, ours.text) != (field.dtype, field.ndim, field.text) or clash:
                 raise ValueError(

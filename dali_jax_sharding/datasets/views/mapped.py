@@ -47,10 +47,10 @@ class Mapped(View, SampleWise):
 
         return get
 
-    def _probes(self) -> Iterator[Sample]:
+    def _probes(self, wants_more: Callable[[], bool]) -> Iterator[Sample]:
         """Also notes which keys most of the samples have. One with other keys is a bad sample."""
         seen: collections.Counter[frozenset[str]] = collections.Counter()
-        for sample in super()._probes():
+        for sample in super()._probes(wants_more):
             seen[frozenset(sample)] += 1
             self._usual_keys = seen.most_common(1)[0][0]
             yield sample

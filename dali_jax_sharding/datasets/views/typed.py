@@ -62,11 +62,13 @@ class Typed(View):
         return self._typed_fields
 
     def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
-        if fields is not WHOLE:
-            fields = {
-                n: dataclasses.replace(f, chosen=True, uncast=False) if n in self._types else f
-                for n, f in fields.items()
+        if fields is not WHOLE:  # a view above may want yet another type, and casts to it itself
+            own = {
+                name: dataclasses.replace(self._typed_fields[name], transient=field.transient)
+                for name, field in fields.items()
+                if name in self._types and not self._typed_fields[name].guessed
             }
+            fields = {**fields, **own}
         # A parent that converts value by value gives the wanted type. Any other gives its own.
         samples = self._parent._read_samples(indices, fields, context)
         for name in self._types:
