@@ -19,7 +19,7 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'jax[cuda12]'")
 # used. Were it forbidden to, every process that a test starts would compile JAX again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-newest lint docs bench clean
+.PHONY: demo test test-all test-oldest test-newest test-tensorflow lint docs bench clean
 
 # $(call environment,PYTHON,EXTRAS,MORE REQUIREMENTS)
 define environment
@@ -52,6 +52,10 @@ test: .venv/test/ready
 
 test-oldest test-newest: test-%: .venv/%/ready
 	$(<D)/bin/python -m pytest $(PYTEST_ARGS) $(JAX_TESTS)
+
+# TensorFlow is only in the benchmarks' environment.
+test-tensorflow: .venv/bench/ready
+	$(<D)/bin/python -m pytest tests/tensorflow
 
 test-all: test test-oldest test-newest
 

@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import argparse
+import json
 import math
 from typing import NoReturn
 
@@ -30,6 +31,24 @@ def _column(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
 
 
+def _settings(text: str) -> dict[str, object]:
+    try:
+        return dict(json.loads(text).items())
+    except (ValueError, AttributeError):  # argparse's own message would show the keys in the text
+        raise argparse.ArgumentTypeError("expected a JSON object") from None
+
+
+def _add_shards(command: argparse.ArgumentParser) -> None:
+    command.add_argument("paths", nargs="+", metavar="PATHS", help="files, patterns or URLs")
+    command.add_argument(
+        "--index-dir",
+        metavar="DIR",
+        help="default: beside the shards if that can be written to, else the user's cache folder",
+    )
+    command.add_argument("--rebuild", action="store_true", help="scan indexed shards too")
+    command.add_argument("--storage-options", type=_settings, metavar="JSON", help="for URLs")
+
+
 def _add_data(command: argparse.ArgumentParser) -> None:
     command.add_argument("data", metavar="DATA", help="a folder of class folders, or a manifest")
     command.add_argument("--classes", nargs="+", metavar="NAME", help="the classes in label order")
@@ -53,12 +72,13 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    check, preview, bench, doctor, demo = (
+    check, preview, bench, index, doctor, demo = (
         commands.add_parser(name, help=text, description=text)
         for name, text in (
             ("check", "decode every image; list the bad files, the classes and the sizes"),
             ("preview", "draw one batch as a contact sheet, with its rows grouped by device"),
             ("bench", "measure the standard training transform with several settings"),
+            ("index", "index WebDataset or TFRecord shards ahead of their use"),
             ("doctor", "show versions and devices, and send known values through each device"),
             ("demo", "train a small network on handwritten digits"),
         )
@@ -73,6 +93,7 @@ def make_parser() -> argparse.ArgumentParser:
     preview.add_argument("--batch-size", type=_count, help="default: 8 a device, at least 32")
     bench.add_argument("--batch-size", type=_count, help="default: 16 a device, at least 64")
     bench.add_argument("--seconds", type=_seconds, default=1.5, help="for each setting")
+    _add_shards(index)
     demo.add_argument("--epochs", type=_count, default=30, help="default: %(default)s")
     for command in (preview, bench, doctor, demo):
         command.add_argument(
@@ -82,6 +103,6 @@ def make_parser() -> argparse.ArgumentParser:
             default=8 if command is demo else None,
             help="how many devices JAX makes of the CPU, if there is no GPU",
         )
-    for command in (check, bench, doctor, demo):
+    for command in (check, bench, index, doctor, demo):
         command.add_argument("--json", action="store_true", help="print the figures as JSON")
     return parser

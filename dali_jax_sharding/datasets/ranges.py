@@ -1,5 +1,6 @@
 """Reads byte ranges of large files, such as the shards of a dataset."""
 
+import dataclasses
 import functools
 import mmap
 import os
@@ -12,6 +13,8 @@ from dali_jax_sharding.datasets.watch import Watch
 from dali_jax_sharding.errors import DataError
 
 _MOST_OPEN_FILES = 128
+_MOST_GAP_BYTES = 4096  # copying this much costs less than another system call
+_NOTHING = np.frombuffer(b"", np.uint8)
 
 
 class FileStatus(NamedTuple):
@@ -37,38 +40,100 @@ class RangeReader(Protocol):
 
 
 class MappedFiles:
-    """Local files as memory maps, of which a bounded number are kept open."""
+    """Local files, of which few are open at once, however many there are.
 
-    readers = 0
+    `whole` maps a file, which suits many tiny reads. `read` copies, because its results are kept
+    for some batches. A view of a map would hold its file open all that time, would wait for a cold
+    disk in whichever thread touched it first, and would crash the process if the file were
+    rewritten meanwhile.
+    """
+
+    readers = 16
+    """For `read`, which waits for the disk without the GIL. A user of `whole` needs none."""
 
     def __init__(self, paths: Sequence[str], statuses: Sequence[FileStatus]) -> None:
         self._paths, self._statuses = paths, statuses
         self._mapped = functools.lru_cache(_MOST_OPEN_FILES)(self._map)
 
-    def _map(self, file: int) -> tuple[mmap.mmap, np.ndarray]:
-        path = self._paths[file]
-        try:
-            with open(path, "rb") as opened:
-                status = os.fstat(opened.fileno())
-                if (status.st_size, status.st_mtime_ns) != self._statuses[file][:2]:
-                    raise changed_error(path)
-                mapping = mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ)
-        except OSError as error:
-            raise DataError(f"cannot read {path}: {error}") from error
-        return mapping, np.frombuffer(mapping, np.uint8)
+    def __reduce__(self) -> tuple[type, tuple[Sequence[str], Sequence[FileStatus]]]:
+        return MappedFiles, (self._paths, self._statuses)
+
+    def _require_unchanged(self, file: int, status: os.stat_result) -> None:
+        if (status.st_size, status.st_mtime_ns) != self._statuses[file][:2]:
+            raise changed_error(self._paths[file])
+
+    def _map(self, file: int) -> np.ndarray:
+        with open(self._paths[file], "rb") as opened:
+            self._require_unchanged(file, status := os.fstat(opened.fileno()))
+            if not status.st_size:  # an empty file cannot be mapped
+                return _NOTHING
+            return np.frombuffer(mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
 
     def whole(self, file: int) -> np.ndarray:
-        """Gives a view of all of a file's bytes."""
-        mapping, view = self._mapped(file)
-        if mapping.size() != len(view):  # touching a page beyond the file's end would be a crash
-            raise changed_error(self._paths[file])
-        return view
+        """Gives a view of all of a file's bytes. Copy what is needed from it at once.
+
+        Each call checks the file, since touching a page beyond a new end would be a crash.
+        """
+        try:
+            self._require_unchanged(file, os.stat(self._paths[file]))
+            return self._mapped(file)
+        except OSError as error:
+            raise DataError(f"cannot read {self._paths[file]}: {error}") from error
 
     def read(
         self, files: np.ndarray, starts: np.ndarray, stops: np.ndarray, watch: Watch
     ) -> list[np.ndarray]:
-        ranges = zip(files.tolist(), starts.tolist(), stops.tolist(), strict=True)
-        return [self.whole(file)[start:stop] for file, start, stop in ranges]
+        order = np.lexsort((starts, files))
+        by_file: dict[int, list[_Span]] = {}
+        in_order = (one.tolist() for one in (order, files[order], starts[order], stops[order]))
+        for place, file, start, stop in zip(*in_order, strict=True):
+            spans = by_file.setdefault(file, [])
+            if not spans or start > spans[-1].stop + _MOST_GAP_BYTES:
+                spans.append(_Span(start, stop, []))
+            spans[-1].stop = max(spans[-1].stop, stop)
+            spans[-1].ranges.append((place, start, stop))
+        found, listed = [_NOTHING] * len(files), list(by_file)
+
+        def read_file(row: int) -> None:
+            file = listed[row]
+            descriptor = os.open(self._paths[file], os.O_RDONLY)
+            try:
+                for span in by_file[file]:
+                    data = _read_fully(descriptor, span.start, span.stop)
+                    for place, start, stop in span.ranges:
+                        found[place] = data[start - span.start : stop - span.start]
+                # Checked last, so that a write during the read is noticed too.
+                self._require_unchanged(file, os.fstat(descriptor))
+            finally:
+                os.close(descriptor)
+
+        _, errors = watch.each(read_file, listed, self._paths.__getitem__, user_code=False)
+        for row, error in errors.items():
+            if isinstance(error, DataError):
+                raise error
+            raise DataError(f"cannot read {self._paths[listed[row]]}: {error}") from error
+        return found
+
+
+@dataclasses.dataclass(slots=True)
+class _Span:
+    """Neighbouring ranges that one system call reads."""
+
+    start: int
+    stop: int
+    ranges: list[tuple[int, int, int]]
+    """Each one's place in the result, its start and its stop."""
+
+
+def _read_fully(descriptor: int, start: int, stop: int) -> np.ndarray:
+    data = os.pread(descriptor, stop - start, start)
+    while len(data) < stop - start:  # one call gives at most 2 GiB
+        if not (more := os.pread(descriptor, stop - start - len(data), start + len(data))):
+            if os.fstat(descriptor).st_size >= stop:
+                raise OSError(f"a read ended at byte {start + len(data):,}, inside the file")
+            break
+        data += more
+    return np.frombuffer(data, np.uint8)
 
 
 def changed_error(path: str) -> DataError:

@@ -1,0 +1,1 @@
+"""Datasets of shards: WebDataset tars and TFRecord files, and the index that both use."""

@@ -1,0 +1,265 @@
+"""Finds an index entry for every shard, and scans the shards that have none."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import os
+import pathlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from dali_jax_sharding._util import atomic, hashing
+from dali_jax_sharding._util.progress import Progress
+from dali_jax_sharding.datasets.formats import user_cache
+from dali_jax_sharding.datasets.formats.shards import segments
+from dali_jax_sharding.datasets.formats.shards.layout import BadShard, Scanned, ShardFormat
+from dali_jax_sharding.datasets.formats.shards.segments import Entry, Series, ShardVersion
+from dali_jax_sharding.datasets.ranges import changed_error
+from dali_jax_sharding.datasets.storage import FILE_READERS, LOCAL, FileStatus, Path, Storage
+from dali_jax_sharding.datasets.watch import ReadCancelled
+from dali_jax_sharding.errors import DataError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+BESIDE = ".djs-index"
+"""The index's folder beside the shards. It is hidden so that no wildcard matches it."""
+
+_SEGMENT_SHARDS = 256  # a killed build loses at most this many
+_PROBE_BYTES = 2**14  # more than the zeros at the end of a tar
+_MEGABYTE = 10**6
+
+
+@dataclasses.dataclass(frozen=True)
+class Indexed:
+    paths: Sequence[str]
+    statuses: list[FileStatus]
+    entries: list[Entry]
+    """One for each path. All are in segments that can be mapped."""
+    scanned: int
+    """How many shards this call had to scan."""
+
+
+def index_shards(
+    storage: Storage,
+    paths: Sequence[str],
+    shard_format: ShardFormat,
+    index_dir: Path | None,
+    *,
+    beside: bool = False,
+    rebuild: bool = False,
+) -> Indexed:
+    """Gives each shard's entry. New entries go to `index_dir`.
+
+    Args:
+        beside: put them beside the shards instead, where that can be written to.
+        rebuild: use no entry that exists already.
+    """
+    distinct = list(dict.fromkeys(paths))
+    threads = 1 if storage.mappable(paths[0]) else FILE_READERS
+    found = _in_threads(functools.partial(_status, storage), distinct, threads)
+    statuses = dict(zip(distinct, found, strict=True))
+    by_folder: dict[str, dict[str, FileStatus]] = collections.defaultdict(dict)
+    for path, status in statuses.items():
+        by_folder[os.path.dirname(path)][path] = status
+    root = os.path.abspath(user_cache.default_folder("indexes") if index_dir is None else index_dir)
+    folders = [
+        _Folder(storage, folder, shards, shard_format, root, beside, rebuild)
+        for folder, shards in by_folder.items()
+    ]
+    unfinished = [folder for folder in folders if folder.missing()]
+    scanned = _build(unfinished, sum(statuses[p].size for f in unfinished for p in f.missing()))
+    entries = {path: entry for folder in folders for path, entry in folder.entries.items()}
+    return Indexed(paths, [statuses[p] for p in paths], [entries[p] for p in paths], scanned)
+
+
+def _status(storage: Storage, path: str) -> FileStatus:
+    if (status := storage.status(path)) is None:
+        raise ValueError(f"{path} does not exist, or is no regular file")
+    return status
+
+
+def _in_threads(function: Callable[[T], R], items: Sequence[T], threads: int) -> Iterator[R]:
+    """Like `map`. A failure or Ctrl-C does not wait for the calls that are under way."""
+    if min(threads, len(items)) <= 1:
+        yield from map(function, items)
+        return
+    pool = ThreadPoolExecutor(threads, "djs-index")
+    try:
+        yield from pool.map(function, items)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class _Meter:
+    """Shows the progress of all scans, and ends them when the build has failed."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.stopped = False
+        self._progress, self._lock, self._bytes = progress, threading.Lock(), 0
+
+    def add(self, count: int) -> None:
+        if self.stopped:
+            raise ReadCancelled
+        with self._lock:
+            before, self._bytes = self._bytes, self._bytes + count
+            self._progress.advance(self._bytes // _MEGABYTE - before // _MEGABYTE)
+
+
+def _build(folders: Sequence["_Folder"], total_bytes: int) -> int:
+    if not folders:
+        return 0
+    threads = max(1, FILE_READERS // len(folders))
+    with Progress("Indexing shards (MB)", total_bytes // _MEGABYTE) as progress:
+        meter = _Meter(progress)
+        try:
+            return sum(_in_threads(lambda one: one.build(meter, threads), folders, FILE_READERS))
+        finally:
+            meter.stopped = True
+
+
+class _Folder:
+    """The shards of one folder, and the two places where their index may be."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        folder: str,
+        shards: dict[str, FileStatus],
+        shard_format: ShardFormat,
+        index_dir: str,
+        write_beside: bool,
+        rebuild: bool,
+    ) -> None:
+        self._storage, self._shards, self._format = storage, shards, shard_format
+        local = storage.mappable(folder)
+        own = os.path.join(index_dir, hashing.digest(os.path.realpath(local) if local else folder))
+        beside = Series(storage, os.path.join(folder, BESIDE), shard_format)
+        cached = Series(LOCAL, own, shard_format)
+        write_beside = bool(write_beside and local and os.access(local, os.W_OK))
+        self._target = beside if write_beside else cached
+        self.entries: dict[str, Entry] = {}
+        self._to_copy: dict[str, Entry] = {}
+        """Entries that fit, but are on a store or are wanted in another place."""
+        self._scanned = 0
+        if rebuild:
+            self._target.refresh()
+            self._target.entries.clear()
+            return
+        # An index on a store is fetched once, and from then on found in `index_dir`.
+        places = [beside, cached] if local else [cached, beside]
+        for series, find in [*((one, self._same_file) for one in places), (beside, self._copy)]:
+            if wanted := [path for path in self.missing() if path not in self._to_copy]:
+                series.refresh()
+                in_place = series is self._target or (local and not write_beside)
+                self._look_up(wanted, series, find, self.entries if in_place else self._to_copy)
+
+    def missing(self) -> list[str]:
+        return [path for path in self._shards if path not in self.entries]
+
+    def _look_up(
+        self,
+        paths: list[str],
+        series: Series,
+        find: Callable[[str, list[Entry]], Entry | None],
+        into: dict[str, Entry],
+    ) -> None:
+        known = {path: e for path in paths if (e := series.entries.get(os.path.basename(path)))}
+        threads = FILE_READERS if find == self._copy else 1
+        found = _in_threads(lambda path: find(path, known[path]), list(known), threads)
+        into.update({path: entry for path, entry in zip(known, found, strict=True) if entry})
+
+    def _same_file(self, path: str, entries: list[Entry]) -> Entry | None:
+        return next((one for one in entries if one.shard.status == self._shards[path]), None)
+
+    def _copy(self, path: str, entries: list[Entry]) -> Entry | None:
+        """Finds the entry of the file that this one is a copy of.
+
+        Only an index that was itself copied can have one. Beside an index that was not, a shard
+        with a new time has been written to.
+        """
+        size = self._shards[path].size
+        alike = [one for one in entries if one.segment.copied and one.shard.status[:1] == (size,)]
+        probe = self._probe(path) if alike else None
+        return next((one for one in alike if one.shard.probe == probe), None)
+
+    def _probe(self, path: str) -> str:
+        size = self._shards[path].size
+        hasher = hashlib.blake2b(digest_size=16)
+        try:
+            for start in (0, size // 2, size - _PROBE_BYTES) if size > 3 * _PROBE_BYTES else (0,):
+                stop = start + _PROBE_BYTES if size > 3 * _PROBE_BYTES else size
+                hasher.update(self._storage.read(path, start, stop) if size else b"")
+        except OSError as error:
+            raise DataError(f"cannot read {path}: {error}") from error
+        return hasher.hexdigest()
+
+    def build(self, meter: _Meter, threads: int) -> int:
+        """Adds segments until every shard has an entry. Returns how many it scanned.
+
+        Whoever else builds the same index takes turns at this, and each uses what the others made.
+        """
+
+        def fill(paths: list[str], folder: pathlib.Path) -> None:
+            segments.write(folder, _in_threads(lambda p: self._entry(p, meter), paths, threads))
+
+        while True:
+            self._target.refresh()
+            self._look_up(self.missing(), self._target, self._same_file, self.entries)
+            if not (paths := self.missing()[:_SEGMENT_SHARDS]):
+                return self._scanned
+            folder = pathlib.Path(self._target.next_folder)
+            try:
+                made = atomic.build_once(folder, functools.partial(fill, paths))
+            except OSError as error:
+                raise OSError(
+                    f"cannot write the index in {self._target.folder} ({error}); pass index_dir= "
+                    "with a folder that can be written to and has room"
+                ) from error
+            if made:
+                self._scanned += sum(path not in self._to_copy for path in paths)
+                self._target.refresh()
+                if os.path.basename(paths[0]) not in self._target.entries:
+                    raise OSError(
+                        f"cannot read back the index in {folder}; pass another index_dir="
+                    )
+
+    def _entry(self, path: str, meter: _Meter) -> tuple[ShardVersion, Scanned]:
+        status, name = self._shards[path], os.path.basename(path)
+        try:
+            if entry := self._to_copy.get(path):
+                segment, probe = entry.segment, entry.shard.probe
+                size = entry.stop - entry.start
+                table = segment.storage.read(segment.path, entry.start, entry.stop) if size else b""
+                scanned = Scanned(entry.summary, table)
+                meter.add(status.size)
+            else:
+                scanned, probe = self._scan(path, meter), self._probe(path)
+                self._require_unchanged(path)
+        except OSError as error:
+            raise DataError(f"cannot read {path}: {error}") from error
+        except BadShard:
+            self._require_unchanged(path)  # it may be still being written
+            raise
+        return ShardVersion(name, tuple(status), probe), scanned
+
+    def _require_unchanged(self, path: str) -> None:
+        if self._storage.status(path) != self._shards[path]:
+            raise changed_error(path)
+
+    def _scan(self, path: str, meter: _Meter) -> Scanned:
+        size, shown = self._shards[path].size, 0
+
+        def reached(offset: int) -> None:
+            nonlocal shown
+            if offset - shown > _MEGABYTE:
+                meter.add(offset - shown)
+                shown = offset
+
+        with self._storage.open(path) as file:
+            scanned = self._format.scan(file, path, size, reached)
+        meter.add(size - shown)
+        return scanned

@@ -1,0 +1,126 @@
+"""Indexed shards: where each sample's pieces are, and their bytes."""
+
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from dali_jax_sharding._util import hashing
+from dali_jax_sharding.datasets.formats.shards.indexing import Indexed
+from dali_jax_sharding.datasets.formats.shards.layout import ABSENT, LINK, PIECE
+from dali_jax_sharding.datasets.ranges import MappedFiles
+from dali_jax_sharding.datasets.storage import Storage
+from dali_jax_sharding.datasets.watch import Watch
+from dali_jax_sharding.errors import DataError
+
+_MOST_BYTES_AT_ONCE = 2**28
+
+
+class ShardSet:
+    def __init__(self, storage: Storage, indexed: Indexed) -> None:
+        self.paths, self._statuses = indexed.paths, indexed.statuses
+        self._entries = entries = indexed.entries
+        self.summaries = [entry.summary for entry in entries]
+        self._ranges = storage.ranges(self.paths, self._statuses)
+        self.readers = self._ranges.readers
+        self._sizes = np.array([status.size for status in self._statuses])
+        self._first_samples = np.cumsum([0, *(one.count for one in self.summaries)])
+        self._widths = np.array([len(one.columns) for one in self.summaries])
+        self._first_pieces = np.array([entry.start // PIECE.itemsize for entry in entries])
+        segments = {entry.segment.path: entry.segment.status for entry in entries}
+        numbers = {path: number for number, path in enumerate(segments)}
+        self._segments = np.array([numbers[entry.segment.path] for entry in entries])
+        self._tables = MappedFiles(list(segments), list(segments.values()))
+        self._places: dict[str, np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return int(self._first_samples[-1])
+
+    def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Gives each sample's shard, and its number in that shard."""
+        shards = np.searchsorted(self._first_samples, indices, side="right") - 1
+        return shards, indices.astype(np.int64) - self._first_samples[shards]
+
+    def _places_of(self, column: str) -> np.ndarray:
+        """Gives a column's place in the rows of each shard, and -1 where a shard lacks it."""
+        if column not in self._places:
+            each = [one.columns for one in self.summaries]
+            self._places[column] = np.array([c.index(column) if column in c else -1 for c in each])
+        return self._places[column]
+
+    def pieces(self, indices: np.ndarray, columns: Sequence[str]) -> np.ndarray:
+        """Looks up a piece for each sample and column."""
+        shards, rows = self.locate(indices)
+        places = np.stack([self._places_of(column)[shards] for column in columns], axis=1)
+        at = (self._first_pieces[shards] + rows * self._widths[shards])[:, None] + places
+        segments = np.where(places < 0, -1, self._segments[shards, None])
+        pieces = np.zeros(at.shape, PIECE)
+        pieces["size"] = ABSENT
+        for segment in set(segments.ravel().tolist()) - {-1}:
+            table, here = self._tables.whole(segment), segments == segment
+            pieces[here] = np.frombuffer(table, PIECE, len(table) // PIECE.itemsize)[at[here]]
+        # No sum is taken here, since a damaged number could overflow.
+        room = self._sizes[shards, None] - np.maximum(pieces["start"], 0) - pieces["head"]
+        wrong = (pieces["start"] < 0) | (pieces["size"] < LINK) | (pieces["size"] > room)
+        wrong |= (pieces["head"] == 0) != (pieces["size"] < 0)  # only a piece with data has headers
+        if (wrong := wrong & (places >= 0)).any():
+            raise self.stale(int(shards[wrong.any(axis=1).argmax()]))
+        return pieces
+
+    def key(self, shard: int, row: int) -> str:
+        entry = self._entries[shard]
+        table = self._tables.whole(int(self._segments[shard]))[entry.start : entry.stop]
+        count = entry.summary.count
+        ends_at = count * len(entry.summary.columns) * PIECE.itemsize
+        ends, keys = np.frombuffer(table, "<i8", count, ends_at), table[ends_at + 8 * count :]
+        return keys[ends[row - 1] if row else 0 : ends[row]].tobytes().decode(errors="replace")
+
+    def fetch(
+        self,
+        shards: np.ndarray,
+        pieces: np.ndarray,
+        tails: np.ndarray | int,
+        matches: Callable[[np.ndarray, int, int, int], bool],
+        watch: Watch,
+    ) -> Iterator[np.ndarray]:
+        """Yields the data of each piece.
+
+        They are fetched together, unless there is too much for memory, as in a read of a column.
+
+        Args:
+            tails: the bytes between a piece's data and the next piece. They are fetched too, so
+                that the ranges of neighbours touch.
+            matches: takes all of a piece's bytes, its `head`, `size` and `check`, and says if it
+                is the piece that was indexed.
+        """
+        starts, lengths = pieces["start"], pieces["head"] + pieces["size"] + tails
+        stops = np.minimum(starts + lengths, self._sizes[shards])
+        cuts = np.flatnonzero(np.diff(np.cumsum(lengths) // _MOST_BYTES_AT_ONCE)) + 1
+        for first, last in itertools.pairwise(
+            [0, *cuts.tolist(), len(pieces)] if len(pieces) else []
+        ):
+            part = slice(first, last)
+            fetched = self._ranges.read(shards[part], starts[part], stops[part], watch)
+            listed = zip(fetched, shards[part].tolist(), pieces[part].tolist(), strict=True)
+            for raw, shard, (_, size, head, check) in listed:
+                if len(raw) < head + size or not matches(raw, head, size, check):
+                    raise self.stale(shard)
+                yield raw[head : head + size]
+
+    def stale(self, shard: int) -> DataError:
+        folder = os.path.dirname(os.path.dirname(self._entries[shard].segment.path))
+        return DataError(
+            f"{self.paths[shard]} is not as its index in {folder} describes it, so one of them has "
+            "been changed or damaged; run `dali-jax-sharding index --rebuild` on the shard, with "
+            "--index-dir if you pass index_dir"
+        )
+
+    @functools.cached_property
+    def contents(self) -> str:
+        return hashing.digest([summary.contents for summary in self.summaries])
+
+    @functools.cached_property
+    def revision(self) -> str:
+        return hashing.digest(self.contents, self._statuses)

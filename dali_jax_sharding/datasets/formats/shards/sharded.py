@@ -1,0 +1,78 @@
+"""What `WebDataset` and `TFRecords` share."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dali_jax_sharding.datasets.contract import Field, Fields, Fingerprint, HostRows, Traits
+from dali_jax_sharding.datasets.dataset import Dataset
+from dali_jax_sharding.datasets.formats import paths as path_lists
+from dali_jax_sharding.datasets.formats.paths import Paths
+from dali_jax_sharding.datasets.formats.shards.shard_set import ShardSet
+from dali_jax_sharding.datasets.storage import Storage
+from dali_jax_sharding.placement import buffers
+
+FieldChoice = Mapping[str, str] | Iterable[str]
+"""Field names with what each is read from; or only the latter, which then keep their names."""
+
+
+class Sharded(Dataset):
+    def __init__(self, shards: ShardSet, recipe: str) -> None:
+        self._shard_set, self._shard_recipe = shards, recipe
+
+    def __len__(self) -> int:
+        return self._stored_length()
+
+    def _stored_length(self) -> int:
+        return len(self._shard_set)
+
+    def _state_fingerprint(self) -> Fingerprint:
+        return Fingerprint(self._shard_set.contents, recipe=(self._shard_recipe,))
+
+    def _cache_revision(self, fields: Fields) -> str:
+        return f"{self._shard_set.revision} {self._shard_recipe}"
+
+    def _dataset_traits(self) -> Traits:
+        return Traits(readers=self._shard_set.readers)
+
+    def _origin_in_repr(self) -> str:
+        first, *more = self._shard_set.paths
+        return f" in {first!r}{f' and {len(more):,} more' if more else ''}"
+
+
+def locate(paths: Paths, storage_options: Mapping[str, Any] | None) -> tuple[Storage, list[str]]:
+    """Lists the shards, but refuses the shell commands that `webdataset` takes for paths."""
+    if isinstance(paths, Iterable) and not isinstance(paths, str | set | frozenset):
+        paths = list(paths)
+    for one in paths if isinstance(paths, list) else [paths]:
+        if isinstance(one, str | os.PathLike) and os.fsdecode(one).startswith("pipe:"):
+            raise ValueError(  # the command is not shown, since it may hold a token
+                "a path begins with 'pipe:', but commands are never run, and their output could "
+                "not be read by index; give the shards' own paths or URLs"
+            )
+    return path_lists.locate(paths, storage_options)
+
+
+def checked_fields(fields: FieldChoice | None) -> dict[str, str] | None:
+    if fields is None:
+        return None
+    listed = [fields] if isinstance(fields, str) else fields
+    if isinstance(listed, Mapping):
+        pairs = list(listed.items())
+    else:
+        pairs = [(one, one) for one in listed] if isinstance(listed, Iterable) else []
+    if not pairs or not all(isinstance(text, str) and text for pair in pairs for text in pair):
+        raise TypeError(
+            "fields must be a dict such as {'label': 'cls'}, from each field's name to its name in "
+            f"the shards, or a list of the latter; got {fields!r:.80}"
+        )
+    return dict(sorted(pairs) if isinstance(fields, set | frozenset) else pairs)
+
+
+def as_column(rows: Sequence[Any], field: Field) -> HostRows:
+    """Makes one array of scalars, which later steps handle much faster than a list."""
+    if field.ndim != 0 or field.dtype is None or field.as_given:
+        return list(rows)
+    return buffers.aligned_copy(np.array([0 if r is None else r for r in rows], field.dtype))

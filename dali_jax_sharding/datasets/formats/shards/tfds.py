@@ -1,0 +1,64 @@
+"""Folders as TensorFlow Datasets prepares them.
+
+Such a folder has shards named like `mnist-train.tfrecord-00000-of-00004` for each split, a file
+such as `label.labels.txt` for each feature with class names, and descriptions in JSON.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dali_jax_sharding.datasets.formats.paths import Paths
+from dali_jax_sharding.datasets.formats.shards import sharded
+from dali_jax_sharding.datasets.storage import Storage
+from dali_jax_sharding.errors import DataError
+
+_SHARD_NAME = re.compile(r"(.+)\.tfrecord-[0-9]{5,}(?:-of-([0-9]{5,}))?")
+
+
+def locate(paths: Paths, options: Mapping[str, Any] | None) -> tuple[Storage, list[str]]:
+    """Lists the shards. A prepared folder stands for its only split."""
+    try:
+        return sharded.locate(paths, options)
+    except ValueError:
+        if not (found := in_folder(paths, options)):
+            raise
+    storage, files = found
+    folder = os.path.dirname(files[0])
+    names = [match for path in files if (match := _SHARD_NAME.fullmatch(os.path.basename(path)))]
+    splits = sorted({match[1] for match in names})
+    if len(splits) > 1:
+        patterns = [os.path.join(folder, f"{split}.tfrecord-*") for split in splits]
+        raise ValueError(f"{folder} holds several splits; give one of the patterns {patterns}")
+    if counts := {int(match[2]) for match in names if match[2]} - {len(files)}:
+        raise ValueError(
+            f"{folder} has {len(files):,} shards, but their names count {max(counts):,}; "
+            "fetch or prepare it again, or give a pattern for the shards that you want"
+        )
+    return storage, files
+
+
+def in_folder(folder: Paths, options: Mapping[str, Any] | None) -> tuple[Storage, list[str]] | None:
+    """Lists the shards of all splits, or gives None if this is no prepared folder."""
+    if isinstance(folder, str | os.PathLike) and (name := os.fsdecode(folder)) and "?" not in name:
+        with contextlib.suppress(ValueError):
+            storage, files = sharded.locate(os.path.join(name, "*.tfrecord-*"), options)
+            if files := [path for path in files if _SHARD_NAME.fullmatch(os.path.basename(path))]:
+                return storage, files
+    return None
+
+
+def class_names(storage: Storage, files: Sequence[str], feature: str) -> list[str] | None:
+    """Reads the names of a feature's classes, if the shards come with them."""
+    if not _SHARD_NAME.fullmatch(os.path.basename(files[0])):
+        return None
+    path = os.path.join(os.path.dirname(files[0]), f"{feature.replace('/', '-')}.labels.txt")
+    try:
+        if storage.status(path) is None:
+            return None
+    except DataError:  # a store may refuse to say that an object does not exist
+        return None
+    lines = storage.read(path).decode("utf-8-sig", errors="replace").split("\n")
+    return [line.strip() for line in lines if line.strip()]

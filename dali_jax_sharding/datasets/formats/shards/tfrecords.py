@@ -1,0 +1,203 @@
+"""`TFRecords`."""
+
+import collections
+import dataclasses
+import importlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dali_jax_sharding.datasets import values
+from dali_jax_sharding.datasets.columns import whole_samples
+from dali_jax_sharding.datasets.contract import WHOLE, Field, Fields, ReadContext, Samples
+from dali_jax_sharding.datasets.formats.paths import Paths
+from dali_jax_sharding.datasets.formats.shards import sharded, tfds
+from dali_jax_sharding.datasets.formats.shards.indexing import index_shards
+from dali_jax_sharding.datasets.formats.shards.layout import ShardFormat, Summary
+from dali_jax_sharding.datasets.formats.shards.shard_set import ShardSet
+from dali_jax_sharding.datasets.formats.shards.sharded import FieldChoice, Sharded
+from dali_jax_sharding.datasets.storage import Path
+
+_DTYPES: dict[str, np.dtype] = {
+    "bytes": np.dtype(np.uint8),
+    "float": np.dtype(np.float32),
+    "int64": np.dtype(np.int64),
+}
+
+
+def record_format() -> ShardFormat:
+    """Imports what needs the extra."""
+    for module in ("google.protobuf", "google_crc32c"):
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise ImportError(
+                "TFRecords needs protobuf and google-crc32c: install the 'tfrecord' extra",
+                name=module,
+            ) from error
+    from dali_jax_sharding.datasets.formats.shards.records import TFRECORD
+
+    return TFRECORD
+
+
+@dataclasses.dataclass(frozen=True)
+class _Feature:
+    name: str
+    kind: str
+    scalar: bool
+
+    def field(self, name: str) -> Field:
+        if self.kind == "bytes":  # a list of them fits no array
+            return Field(_DTYPES["bytes"], (name,), 1) if self.scalar else Field(None, (name,))
+        return Field(_DTYPES[self.kind], (name,), 0 if self.scalar else 1)
+
+    def value(self, name: str, kind: str | None, listed: Sequence[Any], wanted: Field) -> object:
+        """Gives one record's values as the field's type, or raises why the sample is bad."""
+        if listed and kind != self.kind:
+            raise TypeError(
+                f"feature {self.name!r} is {self.kind} in other records, but {kind} here"
+            )
+        if self.scalar and len(listed) > 1:  # it was unreadable when the index was built
+            raise ValueError(f"feature {self.name!r} has {len(listed)} values; pass ragged=")
+        if self.scalar and not listed:
+            if wanted.as_given:
+                return None
+            raise ValueError(
+                f"feature {self.name!r} is absent or empty; to read it as a list, which may be "
+                f"empty, pass ragged=[{name!r}]"
+            )
+        if self.kind == "bytes" and (wanted.as_given or not self.scalar):
+            return listed[0] if self.scalar else list(listed)
+        if self.kind == "bytes":
+            array = np.frombuffer(listed[0], np.uint8)
+        else:
+            array = np.array(listed[0] if self.scalar else listed, _DTYPES[self.kind])
+        if wanted.as_given:
+            return array[()]
+        return array if wanted.dtype == array.dtype else values.convert(name, array, wanted)
+
+
+class TFRecords(Sharded):
+    """Files of `tf.train.Example`, read by index and in place, with no TensorFlow.
+
+    It needs the `tfrecord` extra. Each feature is a field of int64, float32 or bytes. A feature
+    that never has two values is a scalar, and a record without it is bad if that field is used;
+    `ds[i]` and `map` see None there. Any other is a list, which is empty where it is absent.
+    Checksums are verified at every read.
+
+    The first use builds an index, which later ones find again.
+
+    Args:
+        paths: a file, a pattern such as `"train-*-of-01024"`, or a list of them; or a folder in
+            which TensorFlow Datasets has prepared one split. They may be URLs.
+        fields: picks and renames, as in `{"data": "image/encoded", "label": "image/class/label"}`.
+        ragged: the fields that are lists even if no record has two values.
+        index_dir: where the index is kept if there is none beside the shards; by default in the
+            user's cache folder.
+        storage_options: for URLs, the store's settings.
+
+    Attributes:
+        classes: the names that TensorFlow Datasets stored for the field "label", or None.
+
+    Example:
+        >>> import pathlib, dali_jax_sharding as djs
+        >>> # One record as TensorFlow writes it, with the feature "y" and its value 7.
+        >>> record = bytes.fromhex("0e00000000000000c5e5693f0a0c0a0a0a017912051a030a010790277b1b")
+        >>> _ = pathlib.Path("train.tfrecord").write_bytes(3 * record)
+        >>> djs.TFRecords("train.tfrecord", fields={"label": "y"}).column("label").tolist()
+        [7, 7, 7]
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        fields: FieldChoice | None = None,
+        ragged: Iterable[str] = (),
+        index_dir: Path | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        shard_format, chosen = record_format(), sharded.checked_fields(fields)
+        listed = [ragged] if isinstance(ragged, str) else list(ragged)
+        storage, files = tfds.locate(paths, storage_options)
+        shards = ShardSet(storage, index_shards(storage, files, shard_format, index_dir))
+        found = _features_in(shards.summaries)
+        if not found:
+            raise ValueError(
+                f"there is no feature in {files[0]}{' or the other shards' if files[1:] else ''}; "
+                "they must hold records of tf.train.Example"
+            )
+        sources = chosen or {name: name for name in found}
+        for name, source in sources.items():
+            if source not in found:
+                raise ValueError(
+                    f"fields reads {name!r} from {source!r}, but the shards' features are "
+                    f"{list(found)!r:.1000}"
+                )
+        if unknown := [name for name in listed if name not in (*sources, *found)]:
+            raise ValueError(f"ragged lists {unknown}, but the fields are {list(sources)!r:.1000}")
+        # `ragged` may also give a renamed field by its feature's name.
+        lists = [n for n, s in sources.items() if n in listed or (s in listed and s not in sources)]
+        self._features = {
+            name: dataclasses.replace(found[source], scalar=False)
+            if name in lists
+            else found[source]
+            for name, source in sources.items()
+        }
+        if "label" in sources:
+            self.classes = tfds.class_names(storage, files, sources["label"])
+        recipe = f"TFRecords {sorted(chosen.items())!a}" if chosen else "TFRecords"
+        super().__init__(shards, f"{recipe} ragged {sorted(lists)!a}" if lists else recipe)
+
+    def _sample_name(self, index: int) -> str:
+        shard, row = (int(one[0]) for one in self._shard_set.locate(np.array([index])))
+        return f"{self._shard_set.paths[shard]}, record {row}"
+
+    def _sample_fields(self) -> Fields:
+        return {name: feature.field(name) for name, feature in self._features.items()}
+
+    def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
+        from dali_jax_sharding.datasets.formats.shards import examples, records
+
+        if fields is WHOLE:
+            return whole_samples(self, indices, context)
+        if not fields:
+            return Samples({})
+        shard_set = self._shard_set
+        shards, pieces = shard_set.locate(indices)[0], shard_set.pieces(indices, [records.COLUMN])
+        if (absent := pieces["size"] < 0).any():
+            raise shard_set.stale(int(shards[absent.argmax()]))
+        fetched = shard_set.fetch(
+            shards, pieces[:, 0], records.TAIL.size, records.same_framing, context.watch
+        )
+        columns: dict[str, list[Any]] = {name: [None] * len(indices) for name in fields}
+        errors: dict[int, Exception] = {}
+        listed = zip(fetched, pieces[:, 0].tolist(), strict=True)
+        for row, (data, (start, _, _, check)) in enumerate(listed):
+            try:
+                encoded = records.verified_features(data.tobytes(), check)
+                for name, field in fields.items():
+                    feature = self._features[name]
+                    kind, found = examples.values_of(encoded.get(feature.name, b""))
+                    columns[name][row] = feature.value(name, kind, found, field)
+            except (ValueError, TypeError) as error:
+                errors[row] = type(error)(f"the record at byte {start:,}: {error}")
+        return Samples({n: sharded.as_column(columns[n], fields[n]) for n in fields}, errors)
+
+
+def _features_in(summaries: Iterable[Summary]) -> dict[str, _Feature]:
+    """Gives each feature the kind that most records give it."""
+    kinds: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    lists = set()
+    for summary in summaries:
+        for name, seen in summary.features.items():
+            kinds[name].update({kind: seen[kind] for kind in _DTYPES if kind in seen})
+            if seen["most"] > 1:
+                lists.add(name)
+    return {
+        name: _Feature(
+            name, max(counts, key=counts.__getitem__, default="float"), name not in lists
+        )
+        for name, counts in sorted(kinds.items())
+    }

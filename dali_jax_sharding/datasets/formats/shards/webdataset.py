@@ -1,0 +1,224 @@
+"""`WebDataset`."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dali_jax_sharding._util import nesting
+from dali_jax_sharding.datasets import inference, rows, values
+from dali_jax_sharding.datasets.columns import as_dicts
+from dali_jax_sharding.datasets.contract import WHOLE, Field, Fields, ReadContext, Samples
+from dali_jax_sharding.datasets.formats.paths import Paths
+from dali_jax_sharding.datasets.formats.shards import sharded, tar_headers, tar_values
+from dali_jax_sharding.datasets.formats.shards.indexing import index_shards
+from dali_jax_sharding.datasets.formats.shards.layout import ABSENT, LINK
+from dali_jax_sharding.datasets.formats.shards.shard_set import ShardSet
+from dali_jax_sharding.datasets.formats.shards.sharded import FieldChoice, Sharded
+from dali_jax_sharding.datasets.formats.shards.tar_samples import TAR
+from dali_jax_sharding.datasets.storage import Path
+from dali_jax_sharding.datasets.watch import Watch
+from dali_jax_sharding.errors import DataError
+
+_KNOWN_TYPES = {
+    "bytes": Field(np.dtype(np.uint8), ndim=1),
+    "cls": Field(np.dtype(np.int64), ndim=0),
+    "txt": Field(None, text=True),
+}
+
+
+class _Missing(ValueError):
+    """A sample has none of a field's extensions."""
+
+
+class WebDataset(Sharded):
+    """Tar shards in WebDataset's convention, read by index and in place.
+
+    The members `007.jpg` and `007.cls` are one sample, with the key `007`. Each extension is a
+    field, in lower case: `cls` is an int, `txt` a `str`, `json` its value and `npy` an array. All
+    others are bytes, so nothing is unpickled. A sample that lacks a member is bad if that field is
+    used; `ds[i]` and `map` see None there.
+
+    The first use builds an index, which later ones find again.
+
+    Args:
+        paths: a file, a pattern such as `"train-{0000..1023}.tar"`, or a list of them. They may be
+            URLs.
+        fields: picks and renames, as in `{"data": "jpg;png", "label": "cls"}`. Of the extensions
+            around `;`, the first that a sample has is read.
+        index_dir: where the index is kept if there is none beside the shards; by default in the
+            user's cache folder.
+        storage_options: for URLs, the store's settings.
+
+    Example:
+        >>> import pathlib, tarfile, dali_jax_sharding as djs
+        >>> _ = pathlib.Path("label").write_text("1")
+        >>> with tarfile.open("dogs-0.tar", "w") as tar:
+        ...     for i in range(3):
+        ...         tar.add(f"train/dog/{i}.jpg", f"{i}.jpg")
+        ...         tar.add("label", f"{i}.cls")
+        >>> dogs = djs.WebDataset("dogs-*.tar", fields={"data": "jpg;png", "label": "cls"})
+        >>> len(dogs), dogs[2]["label"], dogs[2]["data"][:2]
+        (3, 1, b'\\xff\\xd8')
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        fields: FieldChoice | None = None,
+        index_dir: Path | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        chosen = sharded.checked_fields(fields)
+        storage, files = sharded.locate(paths, storage_options)
+        shards = ShardSet(storage, index_shards(storage, files, TAR, index_dir))
+        found = sorted({column for one in shards.summaries for column in one.columns})
+        if not found:
+            raise ValueError(
+                f"there is no sample in {files[0]}{' or the other shards' if files[1:] else ''}; "
+                "a member's name must be a key and an extension, as in 007.jpg"
+            )
+        if chosen is None:
+            self._extensions = {extension: [extension] for extension in found}
+        else:
+            self._extensions = {name: _among(name, text, found) for name, text in chosen.items()}
+        recipe = f"WebDataset {sorted(self._extensions.items())!a}" if chosen else "WebDataset"
+        super().__init__(shards, recipe)
+
+    def _sample_name(self, index: int) -> str:
+        shard, row = (int(one[0]) for one in self._shard_set.locate(np.array([index])))
+        path = self._shard_set.paths[shard]
+        try:
+            return f"{path}, key {self._shard_set.key(shard, row)!r}"
+        except DataError:  # the index has been deleted
+            return f"{path}, sample {row}"
+
+    def _sample_fields(self) -> Fields:
+        return self._member_fields
+
+    def _only_kind(self, name: str) -> str | None:
+        kinds = set(map(tar_values.kind_of, self._extensions[name]))
+        return kinds.pop() if len(kinds) == 1 else None
+
+    @functools.cached_property
+    def _member_fields(self) -> Fields:
+        """Infers the types of `json` and `npy` members from samples at fixed indices."""
+        known = {name: _KNOWN_TYPES.get(self._only_kind(name) or "") for name in self._extensions}
+        finder, unseen = inference.FieldFinder(), [name for name in known if not known[name]]
+        for indices in inference.fixed_indices(len(self._shard_set)):
+            if not (unseen and indices):
+                break
+            read = self._read_members(np.array(indices), unseen, Watch(), as_bytes=True)
+            for name, column in read.items():
+                readable = [value for value in column if not isinstance(value, Exception)]
+                for value in readable or [None]:
+                    finder.add(value, (name,))
+                if readable:
+                    unseen.remove(name)
+        inferred = list(finder.fields().values())
+        fields = []
+        for name, field in known.items():
+            below = [one for one in inferred if one.path[0] == name]
+            fields += [dataclasses.replace(field, path=(name,))] if field else below
+        return dict(zip(nesting.by_name(field.path for field in fields), fields, strict=True))
+
+    def _chosen_pieces(self, indices: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Gives each sample's piece for a field, and which of the field's extensions it has."""
+        pieces = self._shard_set.pieces(indices, self._extensions[name])
+        which = (pieces["size"] != ABSENT).argmax(axis=1)
+        return pieces[np.arange(len(indices)), which], which
+
+    def _read_members(
+        self, indices: np.ndarray, names: Sequence[str], watch: Watch, *, as_bytes: bool
+    ) -> dict[str, list[Any]]:
+        """Gives each sample's value of some members, or in its place the reason why it has none."""
+        chosen = [self._chosen_pieces(indices, name) for name in names]
+        pieces, which = (np.stack(parts, axis=1) for parts in zip(*chosen, strict=True))
+        read: dict[str, list[Any]] = {name: [None] * len(indices) for name in names}
+        for row, place in np.argwhere(pieces["size"] < 0).tolist():
+            read[names[place]][row] = self._absence(names[place], pieces[row, place]["size"])
+        present = pieces["size"] >= 0
+        held, (held_rows, places) = pieces[present], np.nonzero(present)
+        shards = self._shard_set.locate(indices)[0][held_rows]
+        padding = -held["size"] % tar_headers.BLOCK
+        fetched = self._shard_set.fetch(shards, held, padding, _same_headers, watch)
+        listed = (one.tolist() for one in (held_rows, places, which[present]))
+        for data, row, place, choice in zip(fetched, *listed, strict=True):
+            name = names[place]
+            read[name][row] = _decoded(self._extensions[name][choice], data, as_bytes)
+        return read
+
+    def _absence(self, name: str, size: int) -> ValueError:
+        wanted = " or ".join(f".{extension}" for extension in self._extensions[name])
+        if size == LINK:
+            return ValueError(f"its {wanted} is a link with no data; run tar with --dereference")
+        return _Missing(
+            f"it has no {wanted} member; if {name!r} is not needed, leave it out with fields="
+        )
+
+    def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
+        if fields is WHOLE:  # a JSON member comes as it is, whatever the inferred fields are
+            members = {name: Field(None, (name,), as_given=True) for name in self._extensions}
+            return as_dicts(self._read_samples(indices, members, context), members, len(indices))
+        samples = Samples({})
+        if not fields:
+            return samples
+        names = list(dict.fromkeys(str(field.path[0]) for field in fields.values()))
+        as_bytes = any(field.as_given for field in fields.values())
+        read = self._read_members(indices, names, context.watch, as_bytes=as_bytes)
+        for name, field in fields.items():
+            member = str(field.path[0])
+            ready = self._only_kind(member) == "bytes" and field.dtype == np.uint8 and not as_bytes
+            column: list[Any] = [None] * len(indices)
+            for row, value in enumerate(read[member]):
+                try:
+                    if not isinstance(value, Exception):
+                        column[row] = value if ready else _converted(name, value, field)
+                    elif not (field.as_given and isinstance(value, _Missing)):
+                        samples.errors.setdefault(row, value)
+                except (ValueError, TypeError, OverflowError, RecursionError) as error:
+                    samples.errors.setdefault(row, error)
+            samples.columns[name] = sharded.as_column(column, field)
+        return samples
+
+    def _sample_lengths(self, name: str) -> np.ndarray | None:
+        if name not in self._extensions or self._only_kind(name) != "bytes":
+            return None
+        sizes = [self._chosen_pieces(part, name)[0]["size"] for part in rows.in_parts(self, 2**16)]
+        return np.maximum(np.concatenate(sizes), -1)
+
+
+def _among(name: str, text: str, found: Sequence[str]) -> list[str]:
+    """Splits alternatives such as "jpg;png". At least one must be in some shard."""
+    extensions = [one.strip().lstrip(".").lower() for one in text.split(";")]
+    if not (held := [one for one in dict.fromkeys(extensions) if one in found]):
+        raise ValueError(
+            f"fields reads {name!r} from {text!r}, but the shards' extensions are {found!r:.1000}"
+        )
+    return held
+
+
+def _same_headers(raw: np.ndarray, head: int, size: int, check: int) -> bool:
+    return tar_headers.piece_check(zlib.crc32(raw[:head].data), size) == check
+
+
+def _decoded(extension: str, data: np.ndarray, as_bytes: bool) -> object:
+    decoder = tar_values.DECODERS.get(tar_values.kind_of(extension))
+    if decoder is None:
+        return data.tobytes() if as_bytes else data
+    try:
+        return decoder(data)
+    except Exception as error:  # NumPy's parser of headers raises many kinds
+        failure = ValueError(f"its .{extension} member is bad: {error}")
+        failure.__cause__ = error
+        return failure
+
+
+def _converted(name: str, value: object, field: Field) -> object:
+    if len(field.path) > 1:
+        value = values.lookup({field.path[0]: value}, field.path)
+    return value if field.as_given else values.convert(name, value, field)
