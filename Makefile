@@ -19,7 +19,7 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'jax[cuda12]'")
 # used. Were it forbidden to, every process that a test starts would compile JAX again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-newest test-s3 lint docs bench clean
+.PHONY: demo test test-all test-oldest test-newest test-s3 test-tensorflow lint docs bench clean
 
 # $(call environment,PYTHON,EXTRAS,MORE REQUIREMENTS)
 define environment
@@ -62,6 +62,10 @@ $(CURDIR)/.venv/minio/bin/minio:
 
 test-s3: .venv/test/ready $(MINIO)
 	MINIO="$(MINIO)" $(<D)/bin/python -m pytest tests/remote/test_buckets.py
+
+# TensorFlow is only in the benchmarks' environment.
+test-tensorflow: .venv/bench/ready
+	$(<D)/bin/python -m pytest tests/tensorflow
 
 test-all: test test-oldest test-newest
 

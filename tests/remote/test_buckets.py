@@ -17,7 +17,9 @@ from tests import data
 from tests.helpers import epochs
 from tests.object_server import SECRET
 from tests.remote.helpers import assert_like_local, numbered, token_file
+from tests.shards import writers
 
+HOUR = datetime.timedelta(hours=1)
 NAMES = [
     *"a.bin B.bin a-b.bin a/0.bin a/1.bin a/deep/er/2.bin a.b/3.bin b/10.bin b/9.bin".split(),
     *("b/with space.bin", "b/100%20+&=#.bin", "b/x[1].bin", "b/{y,z}.bin", "b/note.txt"),
@@ -102,6 +104,29 @@ def test_tokens(bucket):
     assert_like_local(*tokens, batch_size=256, shuffle=djs.runs(16))
 
 
+@pytest.mark.parametrize("scheme", ["s3", "http", "signed"])
+@pytest.mark.parametrize(
+    "make, write",
+    [(djs.WebDataset, writers.numbered_tar), (djs.TFRecords, writers.numbered_records)],
+)
+def test_shards(bucket, make, write, scheme, request, tmp_path):
+    write(bucket.path / "0.shard", range(300)), write(bucket.path / "1.shard", range(300, 700))
+    bucket.sync()
+    if scheme == "s3":
+        url, remote = bucket.url, both(bucket, make, "*.shard")[0]
+    elif scheme == "http":
+        url = bucket.url.replace("s3:/", request.getfixturevalue("server").url)
+        remote = make(f"{url}/{{0..1}}.shard")
+    else:
+        url = bucket.url.replace("s3:/", bucket.options["endpoint"])
+        remote = make(obstore.sign(bucket.store, "GET", ["0.shard", "1.shard"], HOUR))
+    indexes = [file.read_bytes() for file in (tmp_path / "user cache").rglob("*.*")]
+    assert indexes and not any(b"test-" in index or b"X-Amz" in index for index in indexes)
+    options = {"batch_size": 256, "shuffle": djs.runs(16), "collate": {"bin": djs.pad_to(700)}}
+    assert_like_local(remote, make(bucket.path / "*.shard"), url, bucket.path, **options)
+    assert bytes(remote[650]["bin"]) == writers.payload(650)
+
+
 @pytest.mark.parametrize("change", ["changed", "been deleted"])
 @pytest.mark.parametrize("kind", ["files", "table", "tokens"])
 def test_a_changed_object_is_an_error_and_no_bad_sample(bucket, kind, change):
@@ -127,8 +152,8 @@ def test_signed_urls(bucket):
     for i in range(2):
         token_file(bucket.path / f"a+b {i}.bin", 5 + i, 4)
     bucket.sync()
-    names, hour = ["a+b 0.bin", "a+b 1.bin"], datetime.timedelta(hours=1)
-    signed = obstore.sign(bucket.store, "GET", names, hour)
+    names = ["a+b 0.bin", "a+b 1.bin"]
+    signed = obstore.sign(bucket.store, "GET", names, HOUR)
     remote = djs.Tokens(signed, 4, dtype="int32")
     local = djs.Tokens([bucket.path / name for name in names], 4, dtype="int32")
     url = bucket.url.replace("s3:/", bucket.options["endpoint"])

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 import dali_jax_sharding as djs
+from dali_jax_sharding import cli
 from dali_jax_sharding.datasets.formats.paths import locate
 from dali_jax_sharding.datasets.watch import Watch
 from tests import data
+from tests.distributed.launch import launch
 from tests.remote.helpers import numbered, token_file
+from tests.shards import writers
 
 LENGTH = 64
 
@@ -103,9 +106,10 @@ def test_ranges_equal_the_files_bytes_however_they_lie(server):
     storage, paths = locate(f"{server.url}/{{0,1}}", None)
     reader = storage.ranges(paths, [storage.status(path) for path in paths])
 
-    def requests_for(files, starts, stops):
+    def requests_for(files, starts, stops, samples=None):
         server.requests.clear()
-        found = reader.read(*(np.array(one, np.int64) for one in (files, starts, stops)), Watch())
+        ranges = (np.array(one, np.int64) for one in (files, starts, stops))
+        found = reader.read(*ranges, Watch(), samples and np.array(samples))
         assert [bytes(one) for one in found] == [
             contents[file][start:stop] for file, start, stop in zip(files, starts, stops)
         ]
@@ -116,8 +120,8 @@ def test_ranges_equal_the_files_bytes_however_they_lie(server):
         starts = rng.integers(0, 90_000, count)
         requests_for(rng.integers(0, 2, count), starts, starts + rng.choice([0, 9, 9000], count))
     assert requests_for([0] * 4, [20, 0, 10, 0], [30, 10, 25, 10]) == 1
-    assert requests_for([0] * 3, [0, 2000, 4000], [10, 2010, 4010]) == 1  # a run in a tar
-    assert requests_for([0] * 3, [4000, 2000, 0], [4010, 2010, 10]) == 3  # close by chance
+    for samples, count in [([8, 7, 7], 1), ([9, 7, 6], 2), (None, 3)]:
+        assert requests_for([0] * 3, [4000, 2000, 0], [4010, 2010, 10], samples) == count
     assert requests_for([1] * 9, np.arange(9) * 2**20, np.arange(1, 10) * 2**20) == 2
 
     server.requests.clear()
@@ -162,3 +166,36 @@ def test_a_resumed_job_fetches_nothing_that_was_delivered(server, shuffle, batch
         for _ in range(8):
             next(resumed)
     assert rows_fetched(server) & set(np.ravel(delivered).tolist()) == set(delivered[0])
+
+
+def test_a_run_of_a_tar_is_one_request_even_with_members_left_out(server):
+    writers.numbered_tar(server.root / "0.tar", range(2048))
+    labels = djs.WebDataset(f"{server.url}/0.tar", fields=["cls"])
+    server.requests.clear()
+    with djs.load(labels, batch_size=256, shuffle=djs.runs(16), index="index") as iterator:
+        batch = next(iterator)
+    np.testing.assert_array_equal(batch["cls"], batch["index"])
+    assert len(server.requests) <= 17
+
+
+def test_an_index_beside_the_shards_spares_their_scan(server):
+    writers.numbered_tar(server.root / "b" / "0.tar", range(2048))
+    assert cli.main(["index", str(server.root / "b" / "0.tar")]) == 0
+    for _ in range(2):  # the second time, it is in the user's cache
+        server.requests.clear()
+        assert len(djs.WebDataset("s3://b/0.tar", storage_options=server.s3)) == 2048
+        assert sum(len(r.sent) for r in server.reads()) < 2048 * 200
+    assert not server.reads()
+
+
+def test_an_epoch_fetches_the_dataset_once_over_1_2_and_4_processes(server, tmp_path):
+    """This counts all that a job fetches, with the batches that it reads of the next epoch."""
+    shards = [writers.numbered_tar(tmp_path / f"{i}.tar", range(i, 8192, 2)) for i in (0, 1)]
+    url = f"{server.url}/{{0,1}}.tar"
+    assert len(djs.WebDataset(url, index_dir=tmp_path)) == 8192
+    outcomes = launch("epochs", 4, 1, url, str(tmp_path), module="tests.remote.workers")
+    for count in ("1", "2", "4"):
+        ids = [i for outcome in outcomes for i in outcome.value.get(count, [])]
+        assert sorted(ids) == list(range(8192))
+        fetched = sum(len(r.sent) for r in server.reads() if r.query == f"job={count}")
+        assert 0.99 < fetched / sum(shard.stat().st_size for shard in shards) <= 1.05

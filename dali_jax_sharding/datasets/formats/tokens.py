@@ -165,7 +165,7 @@ class Tokens(Dataset):
         return hashing.digest(self._statuses)
 
     def _dataset_traits(self) -> Traits:
-        return Traits(readers=self._ranges.readers, remote=self._ranges.remote)
+        return Traits(self._ranges.readers, remote=True) if self._ranges.remote else Traits()
 
     def _origin_in_repr(self) -> str:
         return f" of {self._length:,} tokens in {len(self._files):,} file(s)"

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 LARGEST_REQUEST = 8 * 2**20
 """Beyond this, several connections are faster than one."""
 
-_LARGEST_GAP = 16 * 2**10  # enough for the headers and the small members between a tar's samples
+_LARGEST_GAP = 2**16  # fetching this much for nothing costs less than another request
 _FIRST_PIECE, _LARGEST_PIECE = 2**18, 4 * LARGEST_REQUEST
 _NOTHING = np.frombuffer(b"", np.uint8)
 
@@ -41,9 +41,14 @@ class ObjectRanges:
         self._client, self._paths, self._statuses = client, paths, statuses
 
     def read(
-        self, files: np.ndarray, starts: np.ndarray, stops: np.ndarray, watch: Watch
+        self,
+        files: np.ndarray,
+        starts: np.ndarray,
+        stops: np.ndarray,
+        watch: Watch,
+        samples: np.ndarray | None = None,
     ) -> list[np.ndarray]:
-        spans, span_of = _join(files, starts, stops)
+        spans, span_of = _join(files, starts, stops, samples)
         paths = [self._paths[span.file] for span in spans]
 
         async def fetch(i: int) -> np.ndarray:
@@ -59,31 +64,28 @@ class ObjectRanges:
 
 
 def _join(
-    files: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    files: np.ndarray, starts: np.ndarray, stops: np.ndarray, samples: np.ndarray | None
 ) -> tuple[list[_Span], list[int | None]]:
     """Gives the spans to fetch, and the number of the one that holds each range that is not empty.
 
-    Ranges that touch or overlap are joined. A small gap is fetched too, but only between two ranges
-    that were asked for one after the other, as those of a run are. In a shuffled batch, ranges are
-    close by chance, and the gap holds samples that another batch or process will fetch.
+    A gap is fetched only between neighbouring samples. Any other gap, however small, holds samples
+    that another batch or another process fetches.
     """
-    starts, stops = starts.astype(np.int64), stops.astype(np.int64)
-    gaps = starts[1:] - stops[:-1]
-    bridged = (files[1:] == files[:-1]) & (gaps > 0) & (gaps <= _LARGEST_GAP)
-    reaches = stops + np.append(gaps * bridged, 0)
     order = np.lexsort((starts, files))
     order = order[stops[order] > starts[order]]
+    gaps = np.zeros(len(order), np.int64)  # the largest that may come before each range
+    if samples is not None:
+        gaps[1:] = _LARGEST_GAP * (abs(np.diff(samples[order].astype(np.int64))) <= 1)
     spans: list[_Span] = []
     span_of: list[int | None] = [None] * len(files)
-    reach = 0
-    columns = (column[order].tolist() for column in (files, starts, stops, reaches))
-    for i, file, start, stop, own_reach in zip(order.tolist(), *columns, strict=True):
-        last = spans[-1] if spans and spans[-1].file == file and start <= reach else None
-        if last and (stop <= last.stop or stop - last.start <= LARGEST_REQUEST):
-            spans[-1], reach = _Span(file, last.start, max(last.stop, stop)), max(reach, own_reach)
+    columns = (one.tolist() for one in (order, files[order], starts[order], stops[order], gaps))
+    for i, file, start, stop, gap in zip(*columns, strict=True):
+        last = spans[-1] if spans else None
+        near = last and last.file == file and start <= last.stop + gap
+        if last and near and stop <= max(last.stop, last.start + LARGEST_REQUEST):
+            spans[-1] = _Span(file, last.start, max(last.stop, stop))
         else:
             spans.append(_Span(file, start, stop))
-            reach = own_reach
         span_of[i] = len(spans) - 1
     return spans, span_of
 
