@@ -5,7 +5,18 @@ import os
 import pathlib
 import tempfile
 
-SECTIONS = ("overhead", "jpeg", "guard", "memory", "files", "datasets", "text", "scaling", "steps")
+SECTIONS = (
+    "overhead",
+    "jpeg",
+    "guard",
+    "memory",
+    "files",
+    "remote",
+    "datasets",
+    "text",
+    "scaling",
+    "steps",
+)
 MOST_FILES = 1024  # two contenders keep every decoded image
 
 
