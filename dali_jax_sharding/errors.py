@@ -1,5 +1,8 @@
 """The exceptions that reading data can raise."""
 
+import collections
+from collections.abc import Hashable, Sequence
+
 
 class DataError(RuntimeError):
     """A batch could not be read.
@@ -16,6 +19,16 @@ class DataError(RuntimeError):
         ...     print(str(error).split(": ")[:2])
         ['epoch 0, step 0', 'cannot read sample 1']
     """
+
+
+class OddRowError(DataError):
+    """The rows of a batch do not fit together. `load` names the sample that stands out."""
+
+    def __init__(self, message: str, traits: Sequence[Hashable | None]) -> None:
+        """`traits` has what each local row must agree on, or None for a row that need not."""
+        super().__init__(message)
+        counts = collections.Counter(trait for trait in traits if trait is not None)
+        self.row = traits.index(counts.most_common()[-1][0]) if len(counts) > 1 else None
 
 
 class MisfitError(DataError, ValueError):

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -48,6 +48,8 @@ class LocalBatch(Generic[M]):
     """The samples that were masked because they are bad, each with the reason."""
     layouts: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """DALI's names for the axes of the outputs that have them."""
+    name_of_row: Callable[[int], str] | None = None
+    """Names the sample in one of this process's rows, if the feed knows its samples."""
     pause: bool = False
     """The next batch must not be read ahead, but only once the user asks for it."""
     dali_seconds: float = 0.0

@@ -132,9 +132,20 @@ class IndexedFeed(Feed[int]):
         ]
         outputs = {name: [block[name] for block in made] for name in made[0]}
         layouts = self._transformers[0].layouts
+
+        def name_of_row(row: int) -> str:
+            block, within = divmod(row, self.blocks.rows)
+            return dataset._sample_name(int(blocks[block].indices[within]))
+
         in_dali = self._in_dali.take() if self.plan.prepared.graph.computed else 0.0
         return LocalBatch(
-            outputs, valid, batching.after(at), skipped, layouts, dali_seconds=in_dali
+            outputs,
+            valid,
+            batching.after(at),
+            skipped,
+            layouts,
+            name_of_row=name_of_row,
+            dali_seconds=in_dali,
         )
 
     def _hash_shared_rows(

@@ -12,7 +12,7 @@ from jax.profiler import TraceAnnotation
 
 from dali_jax_sharding._util import arguments, nesting, processes
 from dali_jax_sharding.datasets.watch import STALL_SECONDS
-from dali_jax_sharding.errors import MisfitError
+from dali_jax_sharding.errors import DataError, MisfitError, OddRowError
 from dali_jax_sharding.feed.contract import Feed, Position, State
 from dali_jax_sharding.iteration import forks
 from dali_jax_sharding.iteration.meter import Stages
@@ -57,7 +57,12 @@ class _BatchMaker:
             return Delivery({}, 0, None, {}, step.after, step.pause)
         fetched = time.perf_counter()
         with TraceAnnotation("djs.assemble"):
-            batch, unchecked = self.assembler.assemble(step.outputs, step.valid, step.layouts)
+            try:
+                batch, unchecked = self.assembler.assemble(step.outputs, step.valid, step.layouts)
+            except OddRowError as error:
+                if step.name_of_row is None or error.row is None:
+                    raise
+                raise DataError(f"{step.name_of_row(error.row)} stands out: {error}") from None
         rows = len(step.outputs[self.feed.names[0]][0])
         reading = fetched - started - step.dali_seconds
         stages = Stages(reading, step.dali_seconds, time.perf_counter() - fetched)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from dali_jax_sharding._util import compat
-from dali_jax_sharding.errors import DataError
+from dali_jax_sharding.errors import OddRowError
 from dali_jax_sharding.placement.geometry import Shape
 
 ALIGNMENT = 64
@@ -70,9 +70,10 @@ def common_shape(name: str, blocks: Sequence[Rows]) -> Shape:
             shapes.update(sample_shapes(rows))
     if len(shapes) > 1:
         shown = ", ".join(map(str, sorted(shapes)[:4])) + (", ..." if len(shapes) > 4 else "")
-        raise DataError(
+        raise OddRowError(
             f"output {name!r} is ragged: its samples have the shapes {shown}; give them one "
-            f"shape in the pipeline, or pass collate={{{name!r}: pad_to(...)}} or resize_to(...)"
+            f"shape in the pipeline, or pass collate={{{name!r}: pad_to(...)}} or resize_to(...)",
+            [shape for rows in blocks for shape in sample_shapes(rows)],
         )
     return shapes.pop()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from dali_jax_sharding._util import arguments
-from dali_jax_sharding.errors import DataError
+from dali_jax_sharding.errors import DataError, OddRowError
 from dali_jax_sharding.placement import buffers
 from dali_jax_sharding.placement.buffers import DeviceRows, Rows
 from dali_jax_sharding.placement.collate import Collate
@@ -37,7 +37,7 @@ class PadTo(Collate):
 
     def __call__(self, name: str, blocks: Sequence[Rows], layout: str) -> dict[str, list[Rows]]:
         shapes = [buffers.sample_shapes(rows) for rows in blocks]
-        sample = self._padded_shape(name, {shape for block in shapes for shape in block})
+        sample = self._padded_shape(name, [shape for block in shapes for shape in block])
         axis = self.axis % len(sample)
         if any(shape[axis] > sample[axis] for block in shapes for shape in block):
             for rows in blocks:
@@ -50,7 +50,8 @@ class PadTo(Collate):
             outputs[self.lengths_as] = [np.minimum(lengths, sample[axis]) for lengths in own]
         return outputs
 
-    def _padded_shape(self, name: str, distinct: set[Shape]) -> Shape:
+    def _padded_shape(self, name: str, shapes: list[Shape]) -> Shape:
+        distinct = set(shapes)
         ranks = {len(shape) for shape in distinct}
         if len(ranks) == 1 and -min(ranks) <= self.axis < min(ranks):
             axis = self.axis % min(ranks)
@@ -60,10 +61,16 @@ class PadTo(Collate):
                 before, after = max(others or {(s[:axis], s[axis + 1 :]) for s in distinct})
                 longest = min(max(shape[axis] for shape in distinct), self.lengths[-1])
                 return (*before, next(n for n in self.lengths if n >= longest), *after)
-        raise DataError(
+        raise OddRowError(
             f"pad_to pads axis {self.axis}, so the samples of {name!r} need that axis and must "
-            f"agree on the others; their shapes include {sorted(distinct)[:4]}"
+            f"agree on the others; their shapes include {sorted(distinct)[:4]}",
+            list(map(self._other_axes, shapes)),
         )
+
+    def _other_axes(self, shape: Shape) -> Shape | None:
+        if not -len(shape) <= self.axis < len(shape):
+            return shape
+        return tuple(np.delete(shape, self.axis)) if shape[self.axis] else None
 
     def _fill(self, name: str, dtype: np.dtype) -> np.ndarray:
         with np.errstate(invalid="ignore"):

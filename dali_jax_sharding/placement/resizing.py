@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dali_jax_sharding._util import arguments
-from dali_jax_sharding.errors import DataError, MisfitError
+from dali_jax_sharding.errors import DataError, MisfitError, OddRowError
 from dali_jax_sharding.placement import buffers
 from dali_jax_sharding.placement.buffers import Rows
 from dali_jax_sharding.placement.collate import Collate
@@ -40,9 +40,10 @@ class ResizeTo(Collate):
         channels = images[0].shape[2:]
         for image in images:
             if image.ndim not in (2, 3) or image.shape[2:] != channels or not image.size:
-                raise DataError(
+                raise OddRowError(
                     f"resize_to needs (height, width) or (height, width, channels) images with "
-                    f"equal channels, but {name!r} has {images[0].shape} and {image.shape}"
+                    f"equal channels, but {name!r} has {images[0].shape} and {image.shape}",
+                    [(one.ndim, one.shape[2:]) for one in images],
                 )
         _check_channels_last(name, images[0].shape, layout)
         if not self.nearest and images[0].dtype.name not in (

@@ -197,3 +197,10 @@ def test_channels_first_images_are_not_resized():
         )
     with pytest.warns(UserWarning, match="if they come first"):  # NumPy has no layouts
         djs.load({"x": images.transpose(0, 3, 1, 2)}, batch_size=2, collate=collate, prefetch=0)
+
+
+@pytest.mark.parametrize("collate", [None, {"x": djs.pad_to(4)}, {"x": djs.resize_to(4, 4)}])
+def test_the_sample_that_does_not_fit_the_others_is_named(collate):
+    images = [np.zeros((2, 2, 4 if i == 13 else 3), np.uint8) for i in range(16)]
+    with pytest.raises(djs.DataError, match="sample 13 stands out.*'x'"):
+        list(djs.load({"x": images}, batch_size=8, sharding=rows_on(4), collate=collate))
