@@ -13,6 +13,7 @@ from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.cli import inputs
 from dali_jax_sharding.cli.output import columns
 from dali_jax_sharding.entry_points.load import load
+from dali_jax_sharding.transforms.ready import random_resized_crop
 
 _ROUNDS = 3
 
@@ -23,7 +24,7 @@ def _rate(
     """Measures images per second with one setting."""
     with load(
         dataset,
-        **inputs.training_transform(224),
+        random_resized_crop(224),
         batch_size=batch_size,
         sharding=inputs.over_local_devices(),
         shuffle=True,

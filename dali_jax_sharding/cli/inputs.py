@@ -1,19 +1,14 @@
-"""What several commands start from: the dataset, the devices and the standard transform."""
+"""What several commands start from: the dataset and the devices."""
 
 import argparse
-import importlib.util
 import os
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from nvidia.dali import fn
 
 from dali_jax_sharding.datasets.formats.image_folder import ImageFolder
 from dali_jax_sharding.datasets.formats.manifest.dataset import Manifest
-from dali_jax_sharding.entry_points.data_iterator import decoder_device
-from dali_jax_sharding.placement.resizing import resize_to
 
 LabelledFiles = ImageFolder | Manifest
 
@@ -39,18 +34,3 @@ def default_batch_size(per_device: int, least: int) -> int:
     """Gives a size that the devices divide, with at least `least` rows in all."""
     devices = jax.local_device_count()
     return devices * max(per_device, -(-least // devices))
-
-
-def training_transform(size: int) -> dict[str, Any]:
-    """Returns `load`'s arguments for a random crop, a resize and a flip, in their fastest form."""
-    on_host = jax.default_backend() != "gpu" and importlib.util.find_spec("cv2") is not None
-
-    def transform(sample: dict[str, Any]) -> dict[str, Any]:
-        image = fn.decoders.image_random_crop(sample["data"], device=decoder_device())
-        image = image if on_host else fn.resize(image, size=[size, size])
-        return {"image": fn.flip(image, horizontal=fn.random.coin_flip()), "label": sample["label"]}
-
-    return {
-        "transform": transform,
-        "collate": {"image": resize_to(size, size)} if on_host else None,
-    }

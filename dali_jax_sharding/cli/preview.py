@@ -16,6 +16,7 @@ from dali_jax_sharding.cli import inputs
 from dali_jax_sharding.cli.output import plain
 from dali_jax_sharding.entry_points.data_iterator import decoder_device
 from dali_jax_sharding.entry_points.load import load
+from dali_jax_sharding.transforms.ready import random_resized_crop
 
 _TILE, _GAP, _LINE, _PER_LINE = 112, 10, 22, 8
 _MOST_ROWS = 4096
@@ -47,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     dataset = inputs.open_dataset(options)
     with load(
         dataset,
-        **(inputs.training_transform(_TILE) if options.augment else {"transform": _whole_image}),
+        random_resized_crop(_TILE) if options.augment else _whole_image,
         batch_size=batch_size,
         sharding=inputs.over_local_devices(),
         shuffle=options.shuffle,

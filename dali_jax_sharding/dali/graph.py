@@ -22,7 +22,11 @@ class Graph:
     generators: int = 0
     """How many independent streams of random numbers its operators draw from."""
     operators: tuple[str, ...] = ()
-    """The kind of each operator. Saved states record these."""
+    """The kind of each operator."""
+    ready_made: tuple[str, ...] = ()
+    """Each call of a ready-made transform, with its arguments. Saved states record these."""
+    own_operators: tuple[str, ...] = ()
+    """The `operators` that belong to no such call. Saved states record these too."""
     signature: str = ""
     """A hash of the operators, their arguments and their wiring. Caches are named after it."""
     opaque: tuple[str, ...] = ()

@@ -11,7 +11,7 @@ from nvidia.dali.pipeline import do_not_convert
 
 from dali_jax_sharding._util import hashing, nesting
 from dali_jax_sharding._util.nesting import KeyPath
-from dali_jax_sharding.dali import private, refusals
+from dali_jax_sharding.dali import private, ready_calls, refusals
 from dali_jax_sharding.dali.graph import Graph, Transform
 from dali_jax_sharding.dali.private import Operator
 from dali_jax_sharding.datasets.contract import Field
@@ -60,12 +60,18 @@ def trace(
     ]
     places = {op.name: i for i, op in enumerate(listed)}
     ends = [[places[name], index] for name, index in map(private.producer, computed)]
+    calls = ready_calls.operators_by_call(pipeline, listed)
+    ready = {op.name: op for _, added in calls for op in added}
+    own = [op for op in operators if op.name not in ready]
     graph = Graph(
         paths=paths,
         passed=passed,
         fed={field_of[op.name]: op.name for op in listed if op.name in field_of},
-        generators=_key_generators(pipeline, operators),
+        # A ready-made transform comes first, so that it draws the same whatever surrounds it.
+        generators=_key_generators(pipeline, [*ready.values(), *own]),
         operators=tuple(op.kind for op in operators),
+        ready_made=tuple(description for description, _ in calls),
+        own_operators=tuple(op.kind for op in own),
         signature=hashing.digest(wiring, ends),
         opaque=tuple(op.label for op in operators if op.runs_python),
     )
@@ -88,6 +94,7 @@ def _define(
         for i, name in enumerate(fields):
             layout = fields[name].layout or None
             sample[name] = fn.external_source(name=f"field {i}", layout=layout, no_copy=lend)
+            ready_calls.declare(sample[name].name, fields[name])
         return sample, transform(nested(sample))
 
     try:

@@ -8,7 +8,7 @@ from dali_jax_sharding.feed.contract import State
 
 VERSION = 2
 
-_DEFAULTS: State = {"dataset_recipe": [], "nested": False, "repeat": False}
+_DEFAULTS: State = {"dataset_recipe": [], "nested": False, "repeat": False, "transforms": []}
 """The keys that version 2 added, with the values that describe a stream of version 1."""
 _CHECKS = ("dataset_check",)
 """Keys that only make the comparison stronger. They count where both sides have a value."""

@@ -13,9 +13,12 @@ from dali_jax_sharding.errors import DataError
 from dali_jax_sharding.indexed.prepared import PreparedDataset
 from dali_jax_sharding.placement.buffers import Rows
 from dali_jax_sharding.placement.collate import Collate
+from dali_jax_sharding.transforms.on_host import Resizer
+from dali_jax_sharding.transforms.ready import ReadyTransform
 
 if TYPE_CHECKING:
     from dali_jax_sharding.dali.transform_pipeline import TransformPipeline
+    from dali_jax_sharding.indexed.ready_pipeline import ReadyPipeline
 
 Outputs = dict[str, Rows]
 
@@ -87,12 +90,19 @@ class BlockTransformer:
         gpu: int | None = None,
         seed: int = 0,
         collate: Mapping[str, Collate] | None = None,
+        resizer: Resizer | None = None,
     ) -> None:
         self._prepared, self._seed, self._collate = prepared, seed, collate or {}
-        self._pipeline: TransformPipeline | None = None
+        self._pipeline: TransformPipeline | ReadyPipeline | None = None
         self._started: Block | None = None
         self._start_failure: DataError | None = None
-        if prepared.graph.computed:
+        if isinstance(prepared.transform, ReadyTransform):
+            from dali_jax_sharding.indexed import ready_pipeline
+
+            self._pipeline = ready_pipeline.ReadyPipeline(
+                prepared, resizer, rows=most_rows, threads=threads, gpu=gpu
+            )
+        elif prepared.graph.computed:
             from dali_jax_sharding.dali import transform_pipeline
 
             self._pipeline = transform_pipeline.TransformPipeline(

@@ -65,6 +65,7 @@ def _fingerprint(prepared: PreparedDataset, version: str | int | None) -> Finger
     recipe = source.recipe if version is None else (*source.recipe, f"version {version!r}")
     if prepared.nested or any(field.text for field in prepared.needed.values()):
         recipe = (*recipe, f"fields {hashing.digest(list(graph.paths.values()))}")
+    recipe = (*recipe, *graph.ready_made)
     if recipe:
         made_by.append(recipe)
     check = source.check

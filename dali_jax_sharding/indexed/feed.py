@@ -18,6 +18,7 @@ from dali_jax_sharding.indexed.blocks import Block, BlockTransformer, Fault, Out
 from dali_jax_sharding.indexed.plan import LoadPlan
 from dali_jax_sharding.indexed.reading import PendingRead, ReadStage
 from dali_jax_sharding.indexed.skipping import Skipper
+from dali_jax_sharding.transforms.on_host import Resizer
 
 
 @dataclasses.dataclass
@@ -49,6 +50,7 @@ class IndexedFeed(Feed[int]):
         self._watch = Watch(parallel_user_code=plan.parallel_user_code)
         self._stage = ReadStage(prepared.dataset, prepared.needed, plan.read_threads)
         self._skipper = Skipper(prepared, self._watch, masked=plan.masked, skip=plan.skip)
+        self._resizer = Resizer(plan.dali_threads * len(plan.gpus))
         self._transformers = [
             BlockTransformer(
                 prepared,
@@ -57,6 +59,7 @@ class IndexedFeed(Feed[int]):
                 gpu=gpu,
                 seed=plan.seed,
                 collate=plan.collate,
+                resizer=self._resizer,
             )
             for gpu in plan.gpus
         ]
@@ -193,5 +196,6 @@ class IndexedFeed(Feed[int]):
         self.interrupt()
         for transformer in self._transformers:
             transformer.close()
+        self._resizer.close()
         self._pending.clear()
         self._stage.close()

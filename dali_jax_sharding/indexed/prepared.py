@@ -8,6 +8,8 @@ import jax
 
 from dali_jax_sharding.dali.graph import Graph, Transform
 from dali_jax_sharding.datasets.contract import Field, Fields, Readable
+from dali_jax_sharding.transforms import on_host, ready
+from dali_jax_sharding.transforms.ready import RandomResizedCrop
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +23,8 @@ class PreparedDataset:
     """The fields that the transform uses. No other is read."""
     transform: Transform
     graph: Graph
+    host_crop: RandomResizedCrop | None = None
+    """The transform again, if it is a crop that OpenCV finishes in place of the graph's resize."""
 
     @classmethod
     def of(
@@ -34,6 +38,9 @@ class PreparedDataset:
         """Traces the transform. `keep_text` lets strings be outputs, which a batch cannot hold."""
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function or None, got {transform!r:.80}")
+        for maker in (ready.random_resized_crop, ready.center_crop):
+            if transform is maker:
+                raise TypeError(f"call it to get a transform, as in {maker.__name__}(224)")
         fields = dataset._sample_fields()
         if not fields:
             raise ValueError("the dataset's samples have no fields")
@@ -55,7 +62,9 @@ class PreparedDataset:
                     "as_dataset(...).map"
                 )
         _warn_of_widened(needed)
-        return cls(dataset, fields, needed, transform or dict, graph)
+        crop = transform if isinstance(transform, RandomResizedCrop) else None
+        host_crop = crop if crop and gpu is None and on_host.has_opencv() else None
+        return cls(dataset, fields, needed, transform or dict, graph, host_crop)
 
     @property
     def nested(self) -> bool:

@@ -2,14 +2,13 @@
 
 import functools
 import math
-import queue
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
 import numpy as np
 
+from dali_jax_sharding._util.pool import Pool
 from dali_jax_sharding.datasets import rows
 from dali_jax_sharding.datasets.contract import Fields, Readable, ReadContext, Samples
 from dali_jax_sharding.datasets.watch import STALL_SECONDS
@@ -57,7 +56,7 @@ class ReadStage:
 
     def __init__(self, dataset: Readable, fields: Fields, threads: int) -> None:
         self._dataset, self._fields, self.threads = dataset, fields, threads
-        self._pool = _Pool(threads)
+        self._pool = Pool(threads, "djs-read")
         # Both are taken from the latest part. Until there is one, reading is assumed to be slow.
         self._row_seconds, self._row_bytes = _PART_SECONDS, 0.0
 
@@ -95,48 +94,4 @@ class ReadStage:
 
     def close(self) -> None:
         """Drops the reads that have not begun, and waits for the others."""
-        self._pool.close()
-
-
-class _Pool:
-    """Daemon threads, started as they are needed.
-
-    `ThreadPoolExecutor` joins its threads when the interpreter exits, so a read that never
-    returns would keep the process alive.
-    """
-
-    def __init__(self, most_threads: int) -> None:
-        self._most_threads = most_threads
-        self._threads: list[threading.Thread] = []
-        self._jobs: queue.SimpleQueue[tuple[Future[Samples], Callable[[], Samples]] | None]
-        self._jobs = queue.SimpleQueue()
-        self._idle = threading.Semaphore(0)
-        self._closed = False
-
-    def submit(self, read: Callable[[], Samples]) -> Future[Samples]:
-        future: Future[Samples] = Future()
-        self._jobs.put((future, read))
-        if len(self._threads) < self._most_threads and not self._idle.acquire(blocking=False):
-            self._threads.append(threading.Thread(target=self._work, name="djs-read", daemon=True))
-            self._threads[-1].start()
-        return future
-
-    def _work(self) -> None:
-        while (job := self._jobs.get()) and not self._closed:
-            future, read = job
-            try:
-                future.set_result(read())
-            except BaseException as error:
-                future.set_exception(error)
-            del job, future, read  # an idle thread must not keep a block's memory
-            self._idle.release()
-
-    def close(self) -> None:
-        self._closed = True
-        for _ in self._threads:
-            self._jobs.put(None)
-        # The prefetch thread can wait for ever, since the iterator limits its own wait for it.
-        closer, deadline = threading.current_thread(), time.monotonic() + STALL_SECONDS
-        for thread in self._threads:
-            if thread is not closer:  # garbage collection can close an iterator on any thread
-                thread.join(None if closer.daemon else max(0, deadline - time.monotonic()))
+        self._pool.close(STALL_SECONDS)

@@ -24,7 +24,8 @@ def _stream_identity(plan: LoadPlan) -> State:
         **plan.batching.order.identity(),
         "seed": plan.seed,
         "outputs": sorted(graph.names),
-        "operators": list(graph.operators),
+        "operators": list(graph.own_operators),
+        "transforms": list(graph.ready_made),
         "nested": plan.prepared.nested,
     }
 
@@ -38,6 +39,8 @@ def between_processes(plan: LoadPlan, start: Position[int]) -> State:
         "drop_last": plan.batching.drop_last,
         "on_error": "skip" if plan.skip else "raise",
         "types": {name: [str(f.dtype), f.ndim] for name, f in plan.prepared.needed.items()},
+        # Their pixels differ a little, so a row would depend on which process made it.
+        "resizer (install OpenCV on all or none)": "OpenCV" if plan.prepared.host_crop else "DALI",
         "samples_delivered": start.mark,
     }
 

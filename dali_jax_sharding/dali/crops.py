@@ -1,0 +1,106 @@
+"""The operators of the ready-made transforms. They run on the GPU if the pipeline has one."""
+
+from typing import Any
+
+from nvidia.dali import fn, math, types
+from nvidia.dali.data_node import DataNode as DataNode
+
+from dali_jax_sharding.dali.pipelines import current_gpu
+
+Range = tuple[float, float]
+Size = tuple[int, int]
+
+_ASPECT_SLACK = 1.01
+
+
+def _decoder_options() -> dict[str, Any]:
+    if current_gpu() is None:
+        return {"device": "cpu"}
+    # By default a share of each block goes to the hardware decoder, whose pixels differ, so a row
+    # would depend on its block. Fancy upsampling is how the CPU and Pillow decode colour.
+    return {"device": "mixed", "hw_decoder_load": 0.0, "jpeg_fancy_upsampling": True}
+
+
+def _box_options(area: Range, aspect: Range) -> dict[str, Any]:
+    """DALI rejects a box whose sides, once rounded, leave `aspect`.
+
+    With a range such as (16/9, 16/9) it would reject nearly all, and take the largest box instead.
+    So a narrow range is widened by one per cent. Squares need none, since both sides round alike.
+    """
+    low, high = aspect
+    if high < low * _ASPECT_SLACK**2 and aspect != (1, 1):
+        low, high = low / _ASPECT_SLACK, high * _ASPECT_SLACK
+    return {"random_area": list(area), "random_aspect_ratio": [low, high]}
+
+
+def coin() -> DataNode:
+    return fn.random.coin_flip()
+
+
+def random_box(pixels: DataNode, area: Range, aspect: Range) -> tuple[DataNode, DataNode]:
+    """Draws the (top, left) and the (height, width) of the box that `decode_random_box` would."""
+    return fn.random_crop_generator(pixels.shape(), **_box_options(area, aspect))
+
+
+def decode_random_box(encoded: DataNode, area: Range, aspect: Range) -> DataNode:
+    return fn.decoders.image_random_crop(
+        encoded, **_box_options(area, aspect), **_decoder_options()
+    )
+
+
+def cut_random_box(pixels: DataNode, area: Range, aspect: Range) -> DataNode:
+    corner, extent = random_box(pixels, area, aspect)
+    return fn.slice(_with_channels(pixels), start=corner, shape=extent, axes=[0, 1])
+
+
+def resize(image: DataNode, size: Size, mirror: DataNode | int) -> DataNode:
+    """Flips as it resizes, for nothing. On the CPU, `fn.flip` is slow."""
+    return fn.resize_crop_mirror(image, size=list(size), mirror=mirror, dtype=types.UINT8)
+
+
+def _with_channels(pixels: DataNode) -> DataNode:
+    """Gives pixels the layout HWC without copying them, and moves them to the pipeline's device."""
+    shape = fn.cat(fn.cast(pixels.shape()[:2], dtype=types.INT32), types.Constant([-1]))
+    image = fn.reshape(pixels, shape=shape, layout="HWC")
+    return image if current_gpu() is None else image.gpu()
+
+
+def center(source: DataNode, size: Size, short_side: int | None, *, encoded: bool) -> DataNode:
+    """Gives the middle of an image, as if the whole image had been resized first."""
+    image = fn.decoders.image(source, **_decoder_options()) if encoded else _with_channels(source)
+    old = image.shape()[:2]
+    wanted = types.Constant(list(size), dtype=types.INT64, device="cpu")
+    if short_side is None:
+        return _window(image, _middle(old, wanted), size)
+    new = old * short_side // fn.reductions.min(old)
+    corner = _middle(new, wanted)
+    # Only the part inside the crop is resized, since all of a very narrow image would be huge.
+    start, end = math.max(corner, 0), math.min(corner + wanted, new)
+    image = fn.resize(
+        image,
+        size=fn.cast(end - start, dtype=types.FLOAT),
+        roi_start=start * old / new,
+        roi_end=end * old / new,
+        dtype=types.UINT8,
+    )
+    return image if short_side >= max(size) else _window(image, corner - start, size)
+
+
+def _middle(outer: DataNode, inner: DataNode) -> DataNode:
+    """Gives the corner of a centred window, as torchvision does. It is negative for a border.
+
+    Half of a positive difference is rounded to the even neighbour, like Python's `round`, and half
+    of a negative one towards zero, which is what DALI's `//` does.
+    """
+    spare = outer - inner
+    return spare // 2 + ((math.max(spare, 0) & 3) == 3)
+
+
+def _window(image: DataNode, corner: DataNode, size: Size) -> DataNode:
+    return fn.slice(
+        image,
+        start=fn.cast(corner, dtype=types.INT32),
+        shape=list(size),
+        axes=[0, 1],
+        out_of_bounds_policy="pad",
+    )

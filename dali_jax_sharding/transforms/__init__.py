@@ -1,0 +1,1 @@
+"""The ready-made transforms: their arguments, the fields that they use, and the OpenCV way."""

@@ -1,0 +1,80 @@
+"""Finds the field that a ready-made transform reads, and checks that it holds images."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from dali_jax_sharding._util import nesting
+from dali_jax_sharding._util.nesting import KeyPath
+from dali_jax_sharding.datasets.contract import Field, Fields, HostRows
+from dali_jax_sharding.placement import buffers
+
+OUTPUT = "image"
+
+_DEFAULTS = ("data", "image", "image.bytes")  # the last is an undecoded Hugging Face image
+_MOST_COLOURS = 4
+
+
+def describe(paths: Iterable[KeyPath], known: Mapping[KeyPath, Field]) -> Fields:
+    """Describes the nodes of a sample, of which those in `known` are fields of the dataset.
+
+    DALI cannot tell what any other node holds before it runs, so that goes by the node's name.
+    """
+    fields = {}
+    for name, path in nesting.by_name(paths).items():
+        guessed = Field(np.dtype(np.uint8), ndim=1 if path[-1] in ("data", "bytes") else 3)
+        fields[name] = dataclasses.replace(known.get(path, guessed), path=path)
+    return fields
+
+
+def choose(fields: Fields, wanted: str | None) -> str:
+    """Names the field to read. With one axis it holds encoded images, and otherwise pixels."""
+    name = next((n for n in (_DEFAULTS if wanted is None else [wanted]) if n in fields), None)
+    if name is None:
+        missing = "'data' or 'image'" if wanted is None else repr(wanted)
+        raise ValueError(
+            f"there is no field {missing} to crop; the fields are {list(fields)}, so name the one "
+            "with the images, as field=..."
+        )
+    _require_images(name, fields[name])
+    for other, field in fields.items():
+        if other != name and field.dtype is not None and field.path[0] == OUTPUT:
+            raise ValueError(
+                f"the crop of {name!r} is to be the output {OUTPUT!r}, but the field {other!r} "
+                "is passed on under that name; call the crop inside a transform of your own, on a "
+                "dict without that field"
+            )
+    return name
+
+
+def _require_images(name: str, field: Field) -> None:
+    if field.text:
+        raise TypeError(
+            f"field {name!r} holds strings, not images; if they are paths, read the files with "
+            "Manifest or ImageFolder"
+        )
+    if field.dtype != np.uint8 or field.ndim not in (1, 2, 3):
+        raise TypeError(
+            f"field {name!r} is {field}, and a crop takes encoded images, or uint8 pixels of the "
+            "shape (height, width) or (height, width, channels); pixels from 0 to 255 can be "
+            f"converted with as_dataset(..., types={{{name!r}: 'uint8'}})"
+        )
+    if field.ndim == 3 and ("C" in field.layout[:2] or field.layout.startswith(("F", "D"))):
+        raise ValueError(
+            f"field {name!r} has the layout {field.layout}, and a crop needs HWC; leave its "
+            "channels last, and transpose the batch in your step"
+        )
+
+
+def bad_pixels(name: str, rows: HostRows) -> str | None:
+    """Says what is wrong if one of these rows of pixels cannot be cropped."""
+    for shape in dict.fromkeys(buffers.sample_shapes(rows)):
+        if 0 in shape:
+            return f"field {name!r} holds an empty image, of the shape {shape}"
+        if len(shape) == 3 and shape[0] <= _MOST_COLOURS < shape[2]:
+            return (
+                f"field {name!r} has the shape {shape}, so its channels seem to come first; "
+                "transpose it to (height, width, channels)"
+            )
+    return None
