@@ -11,6 +11,7 @@ nav:
   - Datasets: datasets.md
   - Folders, files and tables: files.md
   - Caches: caches.md
+  - Images: images.md
   - Decoding: decoding.md
   - Resuming: resuming.md
   - Many hosts: hosts.md

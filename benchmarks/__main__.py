@@ -1,5 +1,4 @@
 import argparse
-import csv
 import importlib
 import os
 import pathlib
@@ -39,9 +38,8 @@ def main() -> None:
         rows = rows[:: max(1, len(rows) // MOST_FILES)][:MOST_FILES]
         if len(rows) < 64:
             parser.error(f"--data needs at least 64 JPEGs, and has {len(rows)}")
-        with (manifest := scratch / "files.csv").open("w", encoding="utf-8") as file:
-            csv.writer(file).writerows([("path", "label"), *rows])
         files, labels = map(list, zip(*rows, strict=True))
+        photos.write_manifest(manifest := scratch / "files.csv", files, labels)
         pace = (1, 0.05) if options.toy else (options.rounds, options.seconds)
         setting = harness.Setting(*pace, options.toy, files, labels, manifest, scratch)
         results = [

@@ -1,47 +1,31 @@
-"""JPEG, random crop, 224x224, flip: from files, and from a cache of the decoded images."""
+"""JPEG, random crop, 224x224, flip: from files of two sizes, and from a cache of decoded images."""
 
+import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import tensorflow as tf
-from nvidia.dali import fn, types
+from nvidia.dali import fn
 
 import dali_jax_sharding as djs
-from benchmarks import harness, peers, sources
-from benchmarks.harness import OURS, Loader, Result, Setting, Target, endless
+from benchmarks import harness, peers, photos, sources
+from benchmarks.harness import OURS, Loader, Result, Setting, Target, Work, endless
 from benchmarks.sources import AREA, ASPECT, ATTEMPTS, SIDE
 
 BATCH = 64
 CACHED = f"{OURS} (cache)"
+SAME_PIPELINES = f"{OURS} (the plugin's pipelines)"
+NAMES = ["image", "label"]
+LARGE = (1024, 768)
 
 
-def decode(contents: Any, random: bool) -> Any:
+def augment(contents: Any, random: bool) -> Any:
+    """Plain DALI at its fastest: one operator resizes and flips, bilinearly like the peers."""
     decoder = fn.decoders.image_random_crop if random else fn.decoders.image
-    return decoder(contents, device=djs.decoder_device())
-
-
-def resize(image: Any) -> Any:
-    return fn.resize(image, size=[SIDE, SIDE], antialias=False)  # bilinear, like the peers
-
-
-def flip(image: Any, random: bool) -> Any:
-    return fn.flip(image, horizontal=fn.random.coin_flip()) if random else image
-
-
-def _crop_flip(image: Any, on_gpu: bool) -> Any:
-    """One operator for both: on the CPU it takes half the time of `fn.slice` and `fn.flip`."""
-    _, size = fn.random_crop_generator(image.shape())
-    return fn.crop_mirror_normalize(
-        image.gpu() if on_gpu else image,
-        crop=fn.cast(size, dtype=types.FLOAT),
-        crop_pos_x=fn.random.uniform(range=[0, 1]),
-        crop_pos_y=fn.random.uniform(range=[0, 1]),
-        mirror=fn.random.coin_flip(),
-        dtype=types.UINT8,
-        output_layout="HWC",
-    )
+    image = decoder(contents, device=djs.decoder_device())
+    mirror = fn.random.coin_flip() if random else 0
+    return fn.resize_crop_mirror(image, size=[SIDE, SIDE], mirror=mirror, antialias=False)
 
 
 def reader_pipeline(setting: Setting, random: bool = True) -> Any:
@@ -57,7 +41,7 @@ def reader_pipeline(setting: Setting, random: bool = True) -> Any:
             random_shuffle=random,
             initial_fill=64,
         )
-        return flip(resize(decode(contents, random)), random), label[0]
+        return augment(contents, random), label[0]
 
     return define
 
@@ -105,56 +89,77 @@ def _tf_data(setting: Setting, random: bool, cached: bool) -> tf.data.Dataset:
     return dataset.map(from_pixels if cached else from_file, tf.data.AUTOTUNE).batch(BATCH)
 
 
-def _loaders(setting: Setting, random: bool) -> dict[str, Loader]:
-    sharding, on_gpu = harness.rows_on(4), jax.default_backend() == "gpu"
-    manifest = djs.Manifest(setting.manifest)
+def _ours(dataset: Any, random: bool) -> Iterator[Any]:
+    """Without `random`, the box is the whole image, whatever its shape."""
+    whole = {} if random else {"area": (1, 1), "aspect": (1 / 16, 16), "flip": False}
+    options = {"sharding": harness.rows_on(4), "shuffle": random, "repeat": True, "mask": None}
+    crop = djs.random_resized_crop(SIDE, **whole)
+    return endless(djs.load(dataset, crop, batch_size=BATCH, **options))
+
+
+def _from_files(setting: Setting, random: bool) -> dict[str, Loader]:
+    sharding, files = harness.rows_on(4), _tf_data(setting, random, cached=False)
+
+    def pipelines() -> list[Any]:
+        return peers.device_pipelines(reader_pipeline(setting, random), BATCH, sharding)
+
+    source = sources.Source(sources.read_jpeg, (setting.files, setting.labels))
+    return {
+        OURS: lambda: _ours(djs.Manifest(setting.manifest), random),
+        SAME_PIPELINES: lambda: endless(djs.ShardedIterator(pipelines(), NAMES, sharding=sharding)),
+        peers.NVIDIA: lambda: peers.nvidia(pipelines(), NAMES, sharding),
+        "tf.data": lambda: peers.tf_data(files, sharding, ordered=not random),
+        **peers.python_loaders(source, sources.crop_resize_flip, BATCH, sharding, random),
+    }
+
+
+def _from_caches(setting: Setting, random: bool) -> dict[str, Loader]:
+    sharding, in_memory = harness.rows_on(4), _tf_data(setting, random, cached=True)
     cached = djs.cache(
-        manifest,
+        djs.Manifest(setting.manifest),
         lambda sample: {"image": fn.decoders.image(sample["data"]), "label": sample["label"]},
         setting.scratch / "cache",
     )
-
-    def ours(dataset: Any) -> Iterator[Any]:
-        def transform(sample: dict[str, Any]) -> dict[str, Any]:
-            if "data" in sample:
-                image = flip(decode(sample["data"], random), random)
-            else:
-                image = _crop_flip(sample["image"], on_gpu) if random else sample["image"]
-            return {"image": resize(image.gpu()) if on_gpu else image, "label": sample["label"]}
-
-        collate = None if on_gpu else {"image": djs.resize_to(SIDE, SIDE)}
-        options = {"sharding": sharding, "shuffle": random, "drop_last": True, "mask": None}
-        return endless(djs.load(dataset, transform, batch_size=BATCH, collate=collate, **options))
-
-    def plugin() -> Iterator[Any]:
-        pipelines = peers.device_pipelines(reader_pipeline(setting, random), BATCH, sharding)
-        return peers.nvidia(pipelines, ["image", "label"], sharding)
-
-    files, in_memory = _tf_data(setting, random, False), _tf_data(setting, random, True)
-    source = sources.Source(sources.read_jpeg, (setting.files, setting.labels))
     return {
-        OURS: lambda: ours(manifest),
-        peers.NVIDIA: plugin,
-        "tf.data": lambda: peers.tf_data(files, sharding, ordered=not random),
-        **peers.python_loaders(source, sources.crop_resize_flip, BATCH, sharding, random),
-        CACHED: lambda: ours(cached),
+        CACHED: lambda: _ours(cached, random),
         "tf.data (cache)": lambda: peers.tf_data(in_memory, sharding, ordered=not random),
     }
 
 
-def run(setting: Setting) -> Iterator[Result]:
+def _with_large_photos(setting: Setting) -> Setting:
+    root = photos.write_photos(setting.scratch / "large", BATCH * (1 if setting.toy else 4), LARGE)
+    files = sorted(map(str, root.glob("*/*.jpg")))
+    labels = [i % 2 for i in range(len(files))]
+    photos.write_manifest(manifest := root / "files.csv", files, labels)
+    return dataclasses.replace(setting, files=files, labels=labels, manifest=manifest)
+
+
+def _race(name: str, setting: Setting, *kinds: Callable[..., dict[str, Loader]]) -> Work:
+    def loaders(random: bool) -> dict[str, Loader]:
+        every = {who: one for kind in kinds for who, one in kind(setting, random).items()}
+        del every["Grain (inline)"]  # it decodes on one core
+        return every
+
     # Decoders and resizers round differently; a wrong image or channel order is off by over 20.
-    harness.require_agreement(_loaders(setting, random=False), tolerance=8)
-    both = harness.race("JPEG", _loaders(setting, random=True), BATCH, setting)
+    harness.require_agreement(loaders(random=False), tolerance=8)
+    return harness.race(name, loaders(random=True), BATCH, setting)
+
+
+def run(setting: Setting) -> Iterator[Result]:
+    both = _race("JPEG", setting, _from_files, _from_caches)
     files, cached = (
-        harness.Work(
-            name, both.unit, {k: v for k, v in both.values.items() if ("cache" in k) == flag}
-        )
+        Work(name, both.unit, {k: v for k, v in both.values.items() if ("cache" in k) == flag})
         for name, flag in (("JPEG, crop, 224x224, flip", False), ("The same from a cache", True))
     )
     yield from (files, cached)
-    yield Target("JPEG: against plain per-device DALI", files.ratios(OURS, peers.NVIDIA), 1.5)
-    yield Target("JPEG: against tf.data", files.ratios(OURS, "tf.data"), 1)
-    yield Target("JPEG: against Grain", files.ratios(OURS, files.best("Grain")), 1)
-    yield Target("Cache: against the fastest uncached peer", both.ratios(CACHED, files.best()), 3)
-    yield Target("Cache: against tf.data's cache", both.ratios(CACHED, "tf.data (cache)"), 1)
+    yield Target("JPEG: against the fastest peer", files.ratios(OURS, files.best()), 1.3)
+    yield Target(
+        "JPEG: identical pipelines, against NVIDIA's plugin",
+        files.ratios(SAME_PIPELINES, peers.NVIDIA),
+        0.95,
+    )
+    yield Target("Cache: against the fastest uncached peer", both.ratios(CACHED, files.best()), 4)
+    yield Target("Cache: against tf.data's cache", both.ratios(CACHED, "tf.data (cache)"), 2)
+
+    yield (large := _race("The same from 1024x768 JPEGs", _with_large_photos(setting), _from_files))
+    yield Target("JPEG 1024x768: against the fastest peer", large.ratios(OURS, large.best()), 1)

@@ -1,8 +1,12 @@
 """Data that is already in memory: small images, and rows of tokens."""
 
+import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
 from nvidia.dali import fn, types
@@ -12,6 +16,8 @@ from benchmarks import harness, peers, sources
 from benchmarks.harness import OURS, Loader, Result, Setting, Target, endless
 
 BATCH = 256
+JITTED, IN_DALI = f"{OURS} (keys, jitted vmap)", f"{OURS} (DALI)"
+TF_JITTED, TF_GATHERS = "tf.data (jitted vmap)", "tf.data (gathers)"
 
 
 def _crop_flip(image: Any, random: bool) -> Any:
@@ -25,14 +31,27 @@ def _crop_flip(image: Any, random: bool) -> Any:
     )
 
 
-def _ours(dataset: Any, transform: Any, random: bool) -> Iterator[Any]:
+@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jax.vmap, in_axes=(0, 0, None))
+def _crop_flip_in_jax(image: jax.Array, key: jax.Array, random: bool) -> jax.Array:
+    bits = jax.random.bits(key)  # one draw is enough for all three numbers
+    top, left, flip = (bits % 9, bits // 9 % 9, bits >> 31) if random else (4, 4, 0)
+    image = jax.lax.dynamic_slice(image, (top, left, 0 * top), (32, 32, 3))
+    return jnp.where(flip, image[:, ::-1], image)
+
+
+def _augmented(batches: Iterator[Any], random: bool) -> Iterator[Any]:
+    """Runs the jitted function on each batch. The harness waits for its result."""
+    with contextlib.closing(batches):
+        for batch in batches:
+            key = batch["key"]
+            key = jax.random.wrap_key_data(key) if key.dtype == np.uint32 else key
+            yield {"image": _crop_flip_in_jax(batch["image"], key, random), "label": batch["label"]}
+
+
+def _ours(dataset: Any, transform: Any, random: bool, **more: Any) -> Iterator[Any]:
     options = {"sharding": harness.rows_on(4), "shuffle": random, "drop_last": True, "mask": None}
-    return endless(djs.load(dataset, transform, batch_size=BATCH, **options))
-
-
-def _index_batches(count: int, random: bool) -> tf.data.Dataset:
-    indices = tf.data.Dataset.range(count)
-    return (indices.shuffle(count) if random else indices).repeat().batch(BATCH, True)
+    return endless(djs.load(dataset, transform, batch_size=BATCH, **options, **more))
 
 
 def _image_loaders(images: np.ndarray, labels: np.ndarray, random: bool) -> dict[str, Loader]:
@@ -63,29 +82,49 @@ def _image_loaders(images: np.ndarray, labels: np.ndarray, random: bool) -> dict
         image = tf.gather(image, left + across, axis=2, batch_dims=1)
         return {"image": image, "label": tf.gather(constants[1], rows)}
 
-    constants = tf.constant(images), tf.constant(labels)
-    batched = _index_batches(len(images), random).map(tf_batch, tf.data.AUTOTUNE)
+    def tf_keyed(rows: tf.Tensor) -> dict[str, tf.Tensor]:
+        bits = tf.random.uniform([BATCH, 2], -(2**31), 2**31 - 1, tf.int32)
+        image, label = (tf.gather(constant, rows) for constant in constants)
+        return {"image": image, "label": label, "key": tf.bitcast(bits, tf.uint32)}
+
+    def with_tf(make_batch: Any) -> Iterator[Any]:
+        batches = peers.tf_index_batches(len(images), BATCH, random)
+        return peers.tf_data(
+            batches.map(make_batch, tf.data.AUTOTUNE), sharding, ordered=not random
+        )
+
+    constants, dataset = (
+        (tf.constant(images), tf.constant(labels)),
+        {"image": images, "label": labels},
+    )
     source = sources.Source(sources.read_image, (images, labels))
+    one_by_one = peers.python_loaders(source, sources.crop_flip, BATCH, sharding, random)
+    del (
+        one_by_one["Grain (inline)"],
+        one_by_one["Grain (threads)"],
+    )  # the GIL holds them to one core
     return {
-        OURS: lambda: _ours({"image": images, "label": labels}, transform, random),
+        JITTED: lambda: _augmented(_ours(dataset, None, random, keys="key"), random),
+        IN_DALI: lambda: _ours(dataset, transform, random),
         peers.NVIDIA: lambda: peers.nvidia(
             peers.device_pipelines(define, BATCH, sharding), ["image", "label"], sharding
         ),
-        "tf.data": lambda: peers.tf_data(batched, sharding, ordered=not random),
-        **peers.python_loaders(source, sources.crop_flip, BATCH, sharding, random),
+        TF_GATHERS: lambda: with_tf(tf_batch),
+        TF_JITTED: lambda: _augmented(with_tf(tf_keyed), random),
+        **one_by_one,
     }
 
 
 def _token_loaders(tokens: np.ndarray, random: bool) -> dict[str, Loader]:
+    """Every contender gathers a batch at once, which is many times faster than row by row."""
     sharding, constant = harness.rows_on(4), tf.constant(tokens)
-    gathered = _index_batches(len(tokens), random).map(
+    gathered = peers.tf_index_batches(len(tokens), BATCH, random).map(
         lambda rows: {"tokens": tf.gather(constant, rows)}, tf.data.AUTOTUNE
     )
-    source = sources.Source(sources.read_tokens, (tokens,))
     return {
         OURS: lambda: _ours({"tokens": tokens}, None, random),
         "tf.data": lambda: peers.tf_data(gathered, sharding, ordered=not random),
-        **peers.python_loaders(source, None, BATCH, sharding, random),
+        **peers.grain_gathers({"tokens": tokens}, BATCH, sharding, random),
     }
 
 
@@ -96,11 +135,11 @@ def run(setting: Setting) -> Iterator[Result]:
     harness.require_agreement(_image_loaders(images, labels, random=False), tolerance=0)
     loaders = _image_loaders(images, labels, random=True)
     yield (work := harness.race("32x32 crop and flip from memory", loaders, BATCH, setting))
-    yield Target("32x32: against the fastest peer", work.ratios(OURS, work.best()), 2)
+    yield Target("32x32: against tf.data's gathers", work.ratios(JITTED, TF_GATHERS), 2)
+    yield Target("32x32: against tf.data and the same vmap", work.ratios(JITTED, TF_JITTED), 1)
 
     tokens = rng.integers(0, 50_000, (count, 1024), np.int32)
     harness.require_agreement(_token_loaders(tokens, random=False), tolerance=0)
     loaders = _token_loaders(tokens, random=True)
     yield (work := harness.race("Shuffled rows of 1,024 tokens", loaders, BATCH, setting))
-    yield Target("Tokens: against Grain", work.ratios(OURS, work.best("Grain")), 5)
-    yield Target("Tokens: against tf.data's batched gather", work.ratios(OURS, "tf.data"), 1)
+    yield Target("Tokens: against the fastest peer", work.ratios(OURS, work.best()), 1.5)

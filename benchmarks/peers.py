@@ -1,8 +1,9 @@
-"""Each peer, set up as its own documentation advises."""
+"""Each peer, in the fastest setup that was found for it."""
 
+import functools
 import importlib.util
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import grain
@@ -63,8 +64,52 @@ def tf_data(dataset: tf.data.Dataset, sharding: NamedSharding, *, ordered: bool)
     yield from placed(batches.as_numpy_iterator(), sharding)
 
 
+def _from_grain(batches: grain.IterDataset, sharding: NamedSharding) -> Iterator[Any]:
+    iterator = iter(batches)
+    try:
+        yield from placed(iterator, sharding)
+    finally:
+        iterator.close()
+
+
+def tf_index_batches(count: int, batch_size: int, random: bool) -> tf.data.Dataset:
+    """Permutes an epoch at once. `Dataset.shuffle`, index by index, would limit a gather."""
+
+    def epoch(_: tf.Tensor) -> tf.data.Dataset:
+        indices = tf.random.shuffle(tf.range(count)) if random else tf.range(count)
+        return tf.data.Dataset.from_tensor_slices(tf.reshape(indices, [-1, batch_size]))
+
+    return tf.data.Dataset.counter().flat_map(epoch)
+
+
+def grain_gathers(
+    arrays: Mapping[str, np.ndarray], batch_size: int, sharding: NamedSharding, random: bool
+) -> dict[str, Loader]:
+    """Grain with one NumPy gather for each batch, of indices that Grain or NumPy has shuffled."""
+    count = len(next(iter(arrays.values())))
+
+    @functools.lru_cache(2)
+    def epoch(number: int) -> np.ndarray:
+        order = np.random.default_rng(number).permutation(count) if random else np.arange(count)
+        return order.reshape(-1, batch_size)
+
+    def gathered(indices: grain.MapDataset, threads: int) -> Iterator[Any]:
+        batches = indices.map(lambda rows: {k: x.take(rows, axis=0) for k, x in arrays.items()})
+        reading = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+        return _from_grain(batches.to_iter_dataset(reading), sharding)
+
+    rows, steps = grain.MapDataset.range(count), count // batch_size
+    by_grain = (rows.shuffle(0) if random else rows).repeat().batch(batch_size)
+    by_numpy = grain.MapDataset.range(2**40).map(lambda step: epoch(step // steps)[step % steps])
+    return {
+        "Grain (gather)": lambda: gathered(by_grain, 0),
+        "Grain (gather, NumPy's order)": lambda: gathered(by_numpy, 0),
+        "Grain (gather, NumPy's order, a thread)": lambda: gathered(by_numpy, 1),
+    }
+
+
 def python_loaders(
-    source: Source, augment: Augment | None, batch_size: int, sharding: NamedSharding, random: bool
+    source: Source, augment: Augment, batch_size: int, sharding: NamedSharding, random: bool
 ) -> dict[str, Loader]:
     """Grain in its three modes, and PyTorch's DataLoader if it is installed."""
     cores = usable_cores()
@@ -72,24 +117,19 @@ def python_loaders(
     def with_grain(threads: int, workers: int) -> Iterator[Any]:
         dataset = grain.MapDataset.source(source).seed(0)
         dataset = (dataset.shuffle() if random else dataset).repeat()
-        if augment:
-            dataset = dataset.random_map(lambda s, rng: augment(s, rng if random else None))
+        dataset = dataset.random_map(lambda s, rng: augment(s, rng if random else None))
         reading = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
         batches = dataset.batch(batch_size).to_iter_dataset(reading)
         if workers:
             batches = batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=workers))
-        iterator = iter(batches)
-        try:
-            yield from placed(iterator, sharding)
-        finally:
-            iterator.close()
+        return _from_grain(batches, sharding)
 
     def with_torch() -> Iterator[Any]:
         import torch
 
         def read(*columns: Any) -> Sample:
             sample = source.read(*columns)
-            sample = augment(sample, rng if random else None) if augment else sample
+            sample = augment(sample, rng if random else None)
             return {name: np.asarray(value, order="C") for name, value in sample.items()}
 
         rng = np.random.default_rng(0)

@@ -42,10 +42,6 @@ def read_image(image: np.ndarray, label: np.int32) -> Sample:
     return {"image": image, "label": label}
 
 
-def read_tokens(tokens: np.ndarray) -> Sample:
-    return {"tokens": tokens}
-
-
 def crop_resize_flip(sample: Sample, rng: np.random.Generator | None) -> Sample:
     """With no generator, only resizes."""
     image = sample["image"]
