@@ -67,9 +67,11 @@ class Resizer:
         else:
             boxes = np.hstack([outputs["corner"], outputs["extent"]]).tolist()
             regions = [
-                np.atleast_3d(image[top : top + height, left : left + width])
+                image[top : top + height, left : left + width]
                 for image, (top, left, height, width) in zip(source, boxes, strict=True)
             ]
+            if regions[0].ndim == 2:
+                regions = [region[..., None] for region in regions]
         flips = outputs["flip"].tolist() if "flip" in outputs else [False] * len(regions)
         images: HostRows
         if len({region.shape[2] for region in regions}) == 1:
