@@ -20,7 +20,7 @@ from nvidia.dali import fn
 import dali_jax_sharding as djs
 from dali_jax_sharding.cli import main
 from tests import data
-from tests.helpers import ROOT, epochs, pipeline
+from tests.helpers import ROOT, epochs, host, pipeline
 
 ROWS = 256
 JPEG = data.encode(data.noise(0, (16, 16, 3)), "JPEG")
@@ -131,6 +131,21 @@ def through_load(root):
     assert np.flatnonzero(~batch["valid"]).tolist() == [*bad, 200]
     piped = sound[:40] + b"\xff" * 4 + sound[44:]  # its writer could not know the length
     assert next(djs.load(dataset(piped, {}), listen, **one_pipeline))["size"][0, 0] == 100
+
+
+def through_crops(root):
+    one_pipeline = {"batch_size": ROWS, "num_threads": 1, "prefetch": 0}
+    random, center = djs.random_resized_crop(8), djs.center_crop(8, resize=9)
+    bad = {17 + 37 * i: one for i, one in enumerate([*BAD_IMAGES.values(), BAD_DEPTH])}
+    for crop in (random, center):
+        rows = dataset(JPEG, {1: BAD_IMAGES["html"], 17: BAD_IMAGES["html"]})
+        fails_again_and_again(djs.load(rows, crop, **one_pipeline), r"sample 1\b.*HTML", times=2)
+        wanted = next(djs.load(dataset(JPEG, {}), crop, **one_pipeline))["image"]
+        batch = host(next(djs.load(dataset(JPEG, bad), crop, on_error="skip", **one_pipeline)))
+        assert np.flatnonzero(~batch["valid"]).tolist() == list(bad)
+        assert np.array_equal(batch["image"][batch["valid"]], np.array(wanted)[batch["valid"]])
+    with pytest.raises(djs.DataError, match=r"sample 17\b"):
+        djs.cache(dataset(JPEG, bad), center, root)
 
 
 def through_readers(root):
