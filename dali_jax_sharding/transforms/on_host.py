@@ -112,9 +112,13 @@ def _resize(region: np.ndarray, target: np.ndarray, flip: bool) -> None:
         region = cv2.resize(region, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
     # Halving one axis takes several times as long as halving both, so only a narrow box gets it.
     while region.shape[0] >= 3 * height:
-        region = cv2.resize(region, None, fx=1, fy=0.5, interpolation=cv2.INTER_LINEAR)
+        region = cv2.resize(
+            region, (region.shape[1], region.shape[0] // 2), interpolation=cv2.INTER_LINEAR
+        )
     while region.shape[1] >= 3 * width:
-        region = cv2.resize(region, None, fx=0.5, fy=1, interpolation=cv2.INTER_LINEAR)
+        region = cv2.resize(
+            region, (region.shape[1] // 2, region.shape[0]), interpolation=cv2.INTER_LINEAR
+        )
     cv2.resize(region, (width, height), dst=target, interpolation=cv2.INTER_LINEAR)
     if flip:
         cv2.flip(target, 1, dst=target)
