@@ -38,9 +38,9 @@ def _current() -> _Notes:
     return _notes.setdefault(Pipeline.current(), _Notes())
 
 
-def declare(source: str, field: Field) -> None:
-    """Notes the field behind an `external_source` of the pipeline that is being defined."""
-    _current().fields[source] = field
+def declare(fields: Mapping[str, Field]) -> None:
+    """Notes the field behind each `external_source` of the pipeline that is being defined."""
+    _current().fields.update(fields)
 
 
 def dataset_fields(nodes: Mapping[KeyPath, object], caller: str) -> dict[KeyPath, Field]:

@@ -87,6 +87,7 @@ def _define(
 
     @do_not_convert  # DALI rewrites what `define` calls, to find each `if` on a node
     def nested(sample: Mapping[str, DataNode]) -> dict[str, Any]:
+        ready_calls.declare({node.name: fields[name] for name, node in sample.items()})
         return nesting.nest((fields[name].path, node) for name, node in sample.items())
 
     def define() -> tuple[dict[str, DataNode], Mapping[str, Any]]:
@@ -94,7 +95,6 @@ def _define(
         for i, name in enumerate(fields):
             layout = fields[name].layout or None
             sample[name] = fn.external_source(name=f"field {i}", layout=layout, no_copy=lend)
-            ready_calls.declare(sample[name].name, fields[name])
         return sample, transform(nested(sample))
 
     try:
