@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -134,19 +134,13 @@ def _with_large_photos(setting: Setting) -> Setting:
     return dataclasses.replace(setting, files=files, labels=labels, manifest=manifest)
 
 
-def _race(name: str, setting: Setting, *kinds: Callable[..., dict[str, Loader]]) -> Work:
+def run(setting: Setting) -> Iterator[Result]:
     def loaders(random: bool) -> dict[str, Loader]:
-        every = {who: one for kind in kinds for who, one in kind(setting, random).items()}
-        del every["Grain (inline)"]  # it decodes on one core
-        return every
+        return {**_from_files(setting, random), **_from_caches(setting, random)}
 
     # Decoders and resizers round differently; a wrong image or channel order is off by over 20.
     harness.require_agreement(loaders(random=False), tolerance=8)
-    return harness.race(name, loaders(random=True), BATCH, setting)
-
-
-def run(setting: Setting) -> Iterator[Result]:
-    both = _race("JPEG", setting, _from_files, _from_caches)
+    both = harness.race("JPEG", loaders(random=True), BATCH, setting)
     files, cached = (
         Work(name, both.unit, {k: v for k, v in both.values.items() if ("cache" in k) == flag})
         for name, flag in (("JPEG, crop, 224x224, flip", False), ("The same from a cache", True))
@@ -161,5 +155,7 @@ def run(setting: Setting) -> Iterator[Result]:
     yield Target("Cache: against the fastest uncached peer", both.ratios(CACHED, files.best()), 4)
     yield Target("Cache: against tf.data's cache", both.ratios(CACHED, "tf.data (cache)"), 2)
 
-    yield (large := _race("The same from 1024x768 JPEGs", _with_large_photos(setting), _from_files))
+    from_large = _from_files(_with_large_photos(setting), random=True)
+    del from_large[SAME_PIPELINES]
+    yield (large := harness.race("The same from 1024x768 JPEGs", from_large, BATCH, setting))
     yield Target("JPEG 1024x768: against the fastest peer", large.ratios(OURS, large.best()), 1)

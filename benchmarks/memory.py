@@ -99,10 +99,7 @@ def _image_loaders(images: np.ndarray, labels: np.ndarray, random: bool) -> dict
     )
     source = sources.Source(sources.read_image, (images, labels))
     one_by_one = peers.python_loaders(source, sources.crop_flip, BATCH, sharding, random)
-    del (
-        one_by_one["Grain (inline)"],
-        one_by_one["Grain (threads)"],
-    )  # the GIL holds them to one core
+    del one_by_one["Grain (threads)"]  # the GIL holds them to one core
     return {
         JITTED: lambda: _augmented(_ours(dataset, None, random, keys="key"), random),
         IN_DALI: lambda: _ours(dataset, transform, random),

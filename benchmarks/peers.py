@@ -111,7 +111,7 @@ def grain_gathers(
 def python_loaders(
     source: Source, augment: Augment, batch_size: int, sharding: NamedSharding, random: bool
 ) -> dict[str, Loader]:
-    """Grain in its three modes, and PyTorch's DataLoader if it is installed."""
+    """Grain and, if it is installed, PyTorch's DataLoader, each on all cores."""
     cores = usable_cores()
 
     def with_grain(threads: int, workers: int) -> Iterator[Any]:
@@ -142,7 +142,6 @@ def python_loaders(
         yield from placed(({k: v.numpy() for k, v in b.items()} for b in batches), sharding)
 
     loaders = {
-        "Grain (inline)": lambda: with_grain(0, 0),
         "Grain (threads)": lambda: with_grain(cores, 0),
         "Grain (processes)": lambda: with_grain(0, cores),
     }
