@@ -140,3 +140,4 @@ def run(setting: Setting) -> Iterator[Result]:
     loaders = _token_loaders(tokens, random=True)
     yield (work := harness.race("Shuffled rows of 1,024 tokens", loaders, BATCH, setting))
     yield Target("Tokens: against the fastest peer", work.ratios(OURS, work.best()), 1.5)
+    yield Target("Tokens: against tf.data", work.ratios(OURS, "tf.data"), 1.5)
