@@ -104,12 +104,15 @@ def _from_files(setting: Setting, random: bool) -> dict[str, Loader]:
         return peers.device_pipelines(reader_pipeline(setting, random), BATCH, sharding)
 
     source = sources.Source(sources.read_jpeg, (setting.files, setting.labels))
+    in_python = peers.python_loaders(source, sources.crop_resize_flip, BATCH, sharding, random)
+    if setting.toy:  # its workers take seconds to start, and the section "memory" checks them
+        del in_python["Grain (processes)"]
     return {
         OURS: lambda: _ours(djs.Manifest(setting.manifest), random),
         SAME_PIPELINES: lambda: endless(djs.ShardedIterator(pipelines(), NAMES, sharding=sharding)),
         peers.NVIDIA: lambda: peers.nvidia(pipelines(), NAMES, sharding),
         "tf.data": lambda: peers.tf_data(files, sharding, ordered=not random),
-        **peers.python_loaders(source, sources.crop_resize_flip, BATCH, sharding, random),
+        **in_python,
     }
 
 
