@@ -14,6 +14,7 @@ _DEFAULTS: State = {
     "repeat": False,
     "runs": None,
     "weights": None,
+    "transforms": [],
 }
 """The keys that version 2 added, with the values that describe a stream of version 1."""
 _CHECKS = ("dataset_check",)
