@@ -7,8 +7,6 @@ import tarfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nvidia.dali import fn
-
 import dali_jax_sharding as djs
 from benchmarks import harness
 from benchmarks.harness import OURS, Loader, Result, Setting, Target, endless
@@ -23,12 +21,6 @@ def served(folder: str, latency: float) -> Iterator[str]:
     command = [sys.executable, "-m", "tests.object_server", folder, str(latency)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         yield server.stdout.readline().decode().strip()
-
-
-def train(sample: dict[str, Any]) -> dict[str, Any]:
-    image = fn.decoders.image_random_crop(sample["jpg"], device=djs.decoder_device())
-    image = fn.resize(image, size=[224, 224], antialias=False)
-    return {"image": fn.flip(image, horizontal=fn.random.coin_flip())}
 
 
 def last_byte(sample: dict[str, Any]) -> dict[str, Any]:
@@ -47,6 +39,7 @@ def run(setting: Setting) -> Iterator[Result]:
         options = {"batch_size": BATCH, "sharding": harness.rows_on(8), "shuffle": djs.runs(16)}
         return lambda: endless(djs.load(shards, transform, **options))
 
+    train = djs.random_resized_crop(224, field="jpg")
     with served(str(folder), 0) as near, served(str(folder), 0.02) as far:
         training, reading = (
             harness.race(name, {NEAR: loader(near, work), FAR: loader(far, work)}, BATCH, setting)

@@ -19,6 +19,7 @@ from dali_jax_sharding.indexed.blocks import Block, BlockTransformer, Fault, Out
 from dali_jax_sharding.indexed.plan import LoadPlan
 from dali_jax_sharding.indexed.reading import PendingRead, ReadStage
 from dali_jax_sharding.indexed.skipping import Skipper
+from dali_jax_sharding.transforms.on_host import Resizer
 
 
 @dataclasses.dataclass
@@ -53,6 +54,7 @@ class IndexedFeed(Feed[int]):
         )
         self._stage = ReadStage(prepared.dataset, prepared.needed, plan.read_threads)
         self._skipper = Skipper(prepared, self._watch, masked=plan.masked, skip=plan.skip)
+        self._resizer = Resizer(plan.dali_threads * len(plan.gpus))
         self._transformers = [
             BlockTransformer(
                 prepared,
@@ -61,6 +63,7 @@ class IndexedFeed(Feed[int]):
                 gpu=gpu,
                 seed=plan.seed,
                 collate=plan.collate,
+                resizer=self._resizer,
             )
             for gpu in plan.gpus
         ]
@@ -138,9 +141,20 @@ class IndexedFeed(Feed[int]):
         ]
         outputs = {name: [block[name] for block in made] for name in made[0]}
         layouts = self._transformers[0].layouts
+
+        def name_of_row(row: int) -> str:
+            block, within = divmod(row, self.blocks.rows)
+            return dataset._sample_name(int(blocks[block].indices[within]))
+
         in_dali = self._in_dali.take() if self.plan.prepared.graph.computed else 0.0
         return LocalBatch(
-            outputs, valid, batching.after(at), skipped, layouts, dali_seconds=in_dali
+            outputs,
+            valid,
+            batching.after(at),
+            skipped,
+            layouts,
+            name_of_row=name_of_row,
+            dali_seconds=in_dali,
         )
 
     def _hash_shared_rows(
@@ -208,5 +222,6 @@ class IndexedFeed(Feed[int]):
         self.interrupt()
         for transformer in self._transformers:
             transformer.close()
+        self._resizer.close()
         self._pending.clear()
         self._stage.close()

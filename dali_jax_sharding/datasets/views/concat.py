@@ -1,14 +1,14 @@
 """`concat`: datasets one after another."""
 
 import dataclasses
+import functools
 import itertools
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 
 import numpy as np
 
 from dali_jax_sharding._util import hashing
+from dali_jax_sharding._util.pool import Pool
 from dali_jax_sharding.datasets import rows
 from dali_jax_sharding.datasets.contract import (
     WHOLE,
@@ -63,9 +63,8 @@ class Concatenation(Dataset):
             return self._parts[part]._read_samples(own, fields, context.of_rows(cut))
 
         # Remote parts are read side by side, or the block would wait for each one's latency.
-        apart = {i: cut for i, cut in enumerate(cuts) if i and self._remote[owners[cut[0]]]}
-        started = {i: _on_a_thread(read_part, apart[i]) for i in list(apart)[:_MOST_THREADS]}
-        read = [started[i].result() if i in started else read_part(c) for i, c in enumerate(cuts)]
+        apart = [i for i, cut in enumerate(cuts) if i and self._remote[owners[cut[0]]]]
+        read = _side_by_side([functools.partial(read_part, cut) for cut in cuts], apart)
         return read[0] if len(cuts) == 1 else rows.scatter(read, cuts, fields)
 
     def _sample_name(self, index: int) -> str:
@@ -105,17 +104,14 @@ class Concatenation(Dataset):
         return np.concatenate(known) if known and len(known) == len(each) else None
 
 
-def _on_a_thread(read: Callable[[np.ndarray], Samples], cut: np.ndarray) -> Future[Samples]:
-    future: Future[Samples] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(read(cut))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, name="djs-read-part", daemon=True).start()
-    return future
+def _side_by_side(reads: Sequence[Callable[[], Samples]], apart: Sequence[int]) -> list[Samples]:
+    """Runs the reads whose numbers are in `apart` on threads, and the others on this one."""
+    pool = Pool(_MOST_THREADS, "djs-read-part")
+    try:
+        started = {i: pool.submit(reads[i]) for i in apart}
+        return [started[i].result() if i in started else read() for i, read in enumerate(reads)]
+    finally:
+        pool.close(0)
 
 
 def _common_classes(parts: Sequence[Dataset]) -> list[str] | None:

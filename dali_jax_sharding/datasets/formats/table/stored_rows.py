@@ -4,11 +4,11 @@ import functools
 import os
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from dali_jax_sharding._util import hashing
+from dali_jax_sharding._util.pool import Pool
 from dali_jax_sharding.datasets import rows
 from dali_jax_sharding.datasets.columns import ColumnDataset
 from dali_jax_sharding.datasets.contract import (
@@ -26,16 +26,14 @@ from dali_jax_sharding.datasets.formats.table.request import Request
 from dali_jax_sharding.datasets.formats.table.source_file import SourceFile
 from dali_jax_sharding.datasets.sources.arrow import hash_stored
 from dali_jax_sharding.datasets.sources.arrow_columns import columns_of
+from dali_jax_sharding.datasets.storage import Storage
 
 _OPENED_AT_ONCE = 16
 
 
 class StoredRows(ColumnDataset):
     def __init__(self, paths: Sequence[str], request: Request) -> None:
-        # A remote file takes many round trips, so several are looked at together.
-        with ThreadPoolExecutor(_OPENED_AT_ONCE) as pool:
-            each = pool.map if request.storage.remote else map
-            self._sources = list(each(functools.partial(SourceFile.at, request.storage), paths))
+        self._sources = _sources(request.storage, paths)
         parts = joining.read_all(self._sources, request)
         table, self._origins = joining.join(parts, request), Origins.of(parts)
         self._in_place = np.array([part.in_place for part in parts])
@@ -128,3 +126,15 @@ class StoredRows(ColumnDataset):
     def _origin_in_repr(self) -> str:
         more = len(self._sources) - 1
         return f" in {self._sources[0].path!r}{f' and {more:,} more' if more else ''}"
+
+
+def _sources(storage: Storage, paths: Sequence[str]) -> list[SourceFile]:
+    """A remote file takes many round trips, so several are looked at together."""
+    if not storage.remote:
+        return [SourceFile.at(storage, path) for path in paths]
+    pool = Pool(_OPENED_AT_ONCE, "djs-table")
+    try:
+        started = [pool.submit(functools.partial(SourceFile.at, storage, path)) for path in paths]
+        return [source.result() for source in started]
+    finally:
+        pool.close(0)
