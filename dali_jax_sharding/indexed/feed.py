@@ -52,7 +52,9 @@ class IndexedFeed(Feed[int]):
         self._watch = Watch(
             parallel_user_code=plan.parallel_user_code, most_requests=max(1, plan.read_threads)
         )
-        self._stage = ReadStage(prepared.dataset, prepared.needed, plan.read_threads)
+        self._stage = ReadStage(
+            prepared.dataset, prepared.needed, plan.read_threads, len(plan.gpus)
+        )
         self._skipper = Skipper(prepared, self._watch, masked=plan.masked, skip=plan.skip)
         self._resizer = Resizer(plan.dali_threads * len(plan.gpus))
         self._transformers = [

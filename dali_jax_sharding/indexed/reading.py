@@ -52,14 +52,16 @@ class ReadStage:
     """Reads blocks with up to `threads` reads in flight. With 0, the caller reads them itself.
 
     A block is cut into as many parts as its reading time is worth: a fast source gets one part,
-    so that threads do not fight over the GIL, and a slow one gets a part for each thread. The
-    rows never depend on how it is cut.
+    so that threads do not fight over the GIL, and a slow one gets a part for each thread in its
+    share of the pool. The rows never depend on how it is cut.
 
     A block of a remote dataset is not cut, since that would part neighbours that one request can
     fetch. Its one read has many requests in flight by itself.
     """
 
-    def __init__(self, dataset: Readable, fields: Fields, threads: int) -> None:
+    def __init__(self, dataset: Readable, fields: Fields, threads: int, blocks: int = 1) -> None:
+        """`blocks` is how many blocks are asked for together, and so share the pool."""
+        self._most_parts = math.ceil(threads / blocks)
         self._dataset, self._fields, self.threads = dataset, fields, threads
         self.remote = dataset._dataset_traits().remote
         self._pool = Pool(threads, "djs-read")
@@ -71,7 +73,7 @@ class ReadStage:
             read = functools.partial(self._dataset._read_samples, indices, self._fields, context)
             return PendingRead([], read)
         worth = math.ceil(len(indices) * self._row_seconds / _PART_SECONDS)
-        count = 1 if self.remote else max(1, min(worth, self.threads, len(indices)))
+        count = 1 if self.remote else max(1, min(worth, self._most_parts, len(indices)))
         cuts = [
             slice(len(indices) * i // count, len(indices) * (i + 1) // count) for i in range(count)
         ]
