@@ -10,7 +10,9 @@ nav:
   - Epochs and evaluation: epochs.md
   - Datasets: datasets.md
   - Folders, files and tables: files.md
+  - Token files, packing and mixtures: text.md
   - Caches: caches.md
+  - Images: images.md
   - Decoding: decoding.md
   - Resuming: resuming.md
   - Many hosts: hosts.md

@@ -10,6 +10,7 @@ from dali_jax_sharding.datasets.formats.manifest.dataset import Manifest as Mani
 from dali_jax_sharding.datasets.formats.shards.tfrecords import TFRecords as TFRecords
 from dali_jax_sharding.datasets.formats.shards.webdataset import WebDataset as WebDataset
 from dali_jax_sharding.datasets.formats.table.dataset import Table as Table
+from dali_jax_sharding.datasets.formats.tokens import Tokens as Tokens
 from dali_jax_sharding.datasets.sources.convert import as_dataset as as_dataset
 from dali_jax_sharding.entry_points.cache import cache as cache
 from dali_jax_sharding.entry_points.combine import concat as concat
@@ -36,3 +37,5 @@ from dali_jax_sharding.train.pmap import unreplicate as unreplicate
 from dali_jax_sharding.train.shardings import fsdp as fsdp
 from dali_jax_sharding.train.shardings import state_shardings as state_shardings
 from dali_jax_sharding.train.step.wrapper import jit_step as jit_step
+from dali_jax_sharding.transforms.ready import center_crop as center_crop
+from dali_jax_sharding.transforms.ready import random_resized_crop as random_resized_crop

@@ -1,5 +1,6 @@
 """Finds the cache of a dataset and its transform, or builds it."""
 
+import dataclasses
 import itertools
 import pathlib
 import re
@@ -65,6 +66,7 @@ def _fingerprint(prepared: PreparedDataset, version: str | int | None) -> Finger
     recipe = source.recipe if version is None else (*source.recipe, f"version {version!r}")
     if prepared.nested or any(field.text for field in prepared.needed.values()):
         recipe = (*recipe, f"fields {hashing.digest(list(graph.paths.values()))}")
+    recipe = (*recipe, *graph.ready_made)
     if recipe:
         made_by.append(recipe)
     check = source.check
@@ -112,7 +114,8 @@ def _difference(
         fresh: Any = scan.transformer.attempt(block)
         if isinstance(fresh, Fault):  # the source is no longer needed, and may have been moved
             continue
-        stored = cache._read_samples(block.indices, fields, outside_load(block.indices)).columns
+        wanted = {name: dataclasses.replace(f, keep_null=f.text) for name, f in fields.items()}
+        stored = cache._read_samples(block.indices, wanted, outside_load(block.indices)).columns
         for name in fields:
             old, new = (cache_writer.stored_form(one[name][0]) for one in (stored, fresh))
             if (old.dtype, old.shape, old.tobytes()) != (new.dtype, new.shape, new.tobytes()):

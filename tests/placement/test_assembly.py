@@ -42,17 +42,6 @@ def assert_holds(array, expected):
         np.testing.assert_array_equal(shard.data, expected[shard.index], strict=True)
 
 
-@pytest.fixture(params=["host", "dlpack"])
-def hand_off(request, monkeypatch):
-    """The second sends DALI's real CPU tensors down the path that GPU tensors take."""
-    if request.param == "dlpack":
-        monkeypatch.setattr(
-            tensors,
-            "to_rows",
-            lambda batch, copy: (tensors.copied_on_device if copy else tensors.device_rows)(batch),
-        )
-
-
 @pytest.mark.parametrize("kind", AXIS_TYPES)
 @pytest.mark.parametrize("name", SHARDINGS)
 def test_every_sharding_from_any_number_of_blocks(name, kind, hand_off):
@@ -207,14 +196,15 @@ def test_a_held_batch_never_changes(executor, reader, hand_off):
     np.testing.assert_array_equal([batch["id"] for batch in held], expected)
 
 
-def test_a_lent_buffer_is_copied():
+@pytest.mark.parametrize("dynamic", [True, False])
+def test_a_lent_buffer_is_copied(dynamic, hand_off):
     ring = np.zeros((4, 4, 64), np.int32)
 
     def source(step):
         ring[step % 4] = step
         return ring[step % 4]
 
-    made = pipeline(lambda: fn.external_source(source, no_copy=True), 4)
+    made = pipeline(lambda: fn.external_source(source, no_copy=True), 4, exec_dynamic=dynamic)
     iterator = djs.ShardedIterator(made, ["x"])
     held = [next(iterator)["x"] for _ in range(12)]
     assert [np.unique(x).tolist() for x in held] == [[step] for step in range(12)]

@@ -8,7 +8,7 @@ import os
 import pathlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from dali_jax_sharding._util import atomic, hashing
@@ -89,7 +89,13 @@ def _in_threads(function: Callable[[T], R], items: Sequence[T], threads: int) ->
         return
     pool = ThreadPoolExecutor(threads, "djs-index")
     try:
-        yield from pool.map(function, items)
+        ahead: collections.deque[Future[R]] = collections.deque()
+        for item in items:
+            ahead.append(pool.submit(function, item))
+            if len(ahead) > 4 * threads:  # `pool.map` would hold a future for every item
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
