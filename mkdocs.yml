@@ -10,6 +10,7 @@ nav:
   - Epochs and evaluation: epochs.md
   - Datasets: datasets.md
   - Folders, files and tables: files.md
+  - Shards: shards.md
   - Token files, packing and mixtures: text.md
   - Caches: caches.md
   - Images: images.md

@@ -4,7 +4,18 @@ import os
 import pathlib
 import tempfile
 
-SECTIONS = ("overhead", "jpeg", "guard", "memory", "files", "datasets", "text", "scaling", "steps")
+SECTIONS = (
+    "overhead",
+    "jpeg",
+    "guard",
+    "memory",
+    "files",
+    "shards",
+    "datasets",
+    "text",
+    "scaling",
+    "steps",
+)
 MOST_FILES = 1024  # two contenders keep every decoded image
 
 

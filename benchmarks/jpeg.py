@@ -57,29 +57,30 @@ def _tf_box(shape: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.concat([(size - chosen) * draws[2:, 0], chosen], 0), tf.int32)
 
 
-def _tf_data(setting: Setting, random: bool, cached: bool) -> tf.data.Dataset:
-    def finish(image: tf.Tensor, label: tf.Tensor) -> dict[str, tf.Tensor]:
-        image = tf.cast(tf.image.resize(image, [SIDE, SIDE]), tf.uint8)
-        return {
-            "image": tf.image.random_flip_left_right(image) if random else image,
-            "label": label,
-        }
+def _tf_finish(image: tf.Tensor, label: tf.Tensor, random: bool) -> dict[str, tf.Tensor]:
+    image = tf.cast(tf.image.resize(image, [SIDE, SIDE]), tf.uint8)
+    return {"image": tf.image.random_flip_left_right(image) if random else image, "label": label}
 
+
+def tf_augment(contents: tf.Tensor, label: tf.Tensor, random: bool) -> dict[str, tf.Tensor]:
+    if not random:
+        return _tf_finish(tf.io.decode_jpeg(contents, channels=3), label, random)
+    box = _tf_box(tf.image.extract_jpeg_shape(contents))
+    return _tf_finish(tf.io.decode_and_crop_jpeg(contents, box, channels=3), label, random)
+
+
+def _tf_data(setting: Setting, random: bool, cached: bool) -> tf.data.Dataset:
     def whole(path: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.io.decode_jpeg(tf.io.read_file(path), channels=3), label
 
     def from_file(path: tf.Tensor, label: tf.Tensor) -> dict[str, tf.Tensor]:
-        if not random:
-            return finish(*whole(path, label))
-        contents = tf.io.read_file(path)
-        box = _tf_box(tf.image.extract_jpeg_shape(contents))
-        return finish(tf.io.decode_and_crop_jpeg(contents, box, channels=3), label)
+        return tf_augment(tf.io.read_file(path), label, random)
 
     def from_pixels(image: tf.Tensor, label: tf.Tensor) -> dict[str, tf.Tensor]:
         if random:
             box = _tf_box(tf.shape(image))
             image = tf.slice(image, [box[0], box[1], 0], [box[2], box[3], 3])
-        return finish(image, label)
+        return _tf_finish(image, label, random)
 
     dataset = tf.data.Dataset.from_tensor_slices((setting.files, setting.labels))
     if cached:
@@ -89,7 +90,7 @@ def _tf_data(setting: Setting, random: bool, cached: bool) -> tf.data.Dataset:
     return dataset.map(from_pixels if cached else from_file, tf.data.AUTOTUNE).batch(BATCH)
 
 
-def _ours(dataset: Any, random: bool) -> Iterator[Any]:
+def ours(dataset: Any, random: bool) -> Iterator[Any]:
     """Without `random`, the box is the whole image, whatever its shape."""
     whole = {} if random else {"area": (1, 1), "aspect": (1 / 16, 16), "flip": False}
     options = {"sharding": harness.rows_on(4), "shuffle": random, "repeat": True, "mask": None}
@@ -108,7 +109,7 @@ def _from_files(setting: Setting, random: bool) -> dict[str, Loader]:
     if setting.toy:  # its workers take seconds to start, and the section "memory" checks them
         del in_python["Grain (processes)"]
     return {
-        OURS: lambda: _ours(djs.Manifest(setting.manifest), random),
+        OURS: lambda: ours(djs.Manifest(setting.manifest), random),
         SAME_PIPELINES: lambda: endless(djs.ShardedIterator(pipelines(), NAMES, sharding=sharding)),
         peers.NVIDIA: lambda: peers.nvidia(pipelines(), NAMES, sharding),
         "tf.data": lambda: peers.tf_data(files, sharding, ordered=not random),
@@ -124,7 +125,7 @@ def _from_caches(setting: Setting, random: bool) -> dict[str, Loader]:
         setting.scratch / "cache",
     )
     return {
-        CACHED: lambda: _ours(cached, random),
+        CACHED: lambda: ours(cached, random),
         "tf.data (cache)": lambda: peers.tf_data(in_memory, sharding, ordered=not random),
     }
 

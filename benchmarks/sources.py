@@ -38,6 +38,16 @@ def read_jpeg(path: str, label: int) -> Sample:
     return {"image": cv2.imread(path, cv2.IMREAD_COLOR_RGB), "label": np.int32(label)}
 
 
+def decode_jpeg(contents: bytes | memoryview, label: int) -> Sample:
+    image = cv2.imdecode(np.frombuffer(contents, np.uint8), cv2.IMREAD_COLOR_RGB)
+    return {"image": image, "label": np.int32(label)}
+
+
+def read_record(record: bytes) -> Sample:
+    """The cheapest layout to parse: four bytes of label, then the JPEG."""
+    return decode_jpeg(memoryview(record)[4:], int.from_bytes(record[:4], "little"))
+
+
 def read_image(image: np.ndarray, label: np.int32) -> Sample:
     return {"image": image, "label": label}
 

@@ -51,12 +51,15 @@ class MappedFiles:
     readers = 16
     """For `read`, which waits for the disk without the GIL. A user of `whole` needs none."""
 
-    def __init__(self, paths: Sequence[str], statuses: Sequence[FileStatus]) -> None:
-        self._paths, self._statuses = paths, statuses
+    def __init__(
+        self, paths: Sequence[str], statuses: Sequence[FileStatus], scattered: bool = False
+    ) -> None:
+        """With `scattered`, touching a page of a map does not read its neighbours from the disk."""
+        self._paths, self._statuses, self._scattered = paths, statuses, scattered
         self._mapped = functools.lru_cache(_MOST_OPEN_FILES)(self._map)
 
-    def __reduce__(self) -> tuple[type, tuple[Sequence[str], Sequence[FileStatus]]]:
-        return MappedFiles, (self._paths, self._statuses)
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return MappedFiles, (self._paths, self._statuses, self._scattered)
 
     def _require_unchanged(self, file: int, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != self._statuses[file][:2]:
@@ -67,7 +70,10 @@ class MappedFiles:
             self._require_unchanged(file, status := os.fstat(opened.fileno()))
             if not status.st_size:  # an empty file cannot be mapped
                 return _NOTHING
-            return np.frombuffer(mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+            mapping = mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ)
+        if self._scattered:
+            mapping.madvise(mmap.MADV_RANDOM)
+        return np.frombuffer(mapping, np.uint8)
 
     def whole(self, file: int) -> np.ndarray:
         """Gives a view of all of a file's bytes. Copy what is needed from it at once.

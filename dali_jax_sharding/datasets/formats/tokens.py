@@ -165,7 +165,7 @@ class Tokens(Dataset):
         return hashing.digest(self._statuses)
 
     def _dataset_traits(self) -> Traits:
-        return Traits(readers=self._ranges.readers)
+        return Traits(readers=0 if isinstance(self._ranges, MappedFiles) else self._ranges.readers)
 
     def _origin_in_repr(self) -> str:
         return f" of {self._length:,} tokens in {len(self._files):,} file(s)"

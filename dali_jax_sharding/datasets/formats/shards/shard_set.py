@@ -32,7 +32,7 @@ class ShardSet:
         segments = {entry.segment.path: entry.segment.status for entry in entries}
         numbers = {path: number for number, path in enumerate(segments)}
         self._segments = np.array([numbers[entry.segment.path] for entry in entries])
-        self._tables = MappedFiles(list(segments), list(segments.values()))
+        self._tables = MappedFiles(list(segments), list(segments.values()), scattered=True)
         self._places: dict[str, np.ndarray] = {}
 
     def __len__(self) -> int:
