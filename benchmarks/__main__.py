@@ -11,6 +11,7 @@ SECTIONS = (
     "memory",
     "files",
     "remote",
+    "shards",
     "datasets",
     "text",
     "scaling",
