@@ -24,7 +24,8 @@ def assert_like_local(remote, local, url, folder, **options):
     names = [remote.name(i).replace(url, str(folder)) for i in range(len(remote))]
     assert names == [local.name(i) for i in range(len(local))]
     assert remote.classes == local.classes
-    options = {"batch_size": 4, "shuffle": True, **options}
+    # Few readers fetch few batches of the next epoch, which keeps the tests quick.
+    options = {"batch_size": 4, "shuffle": True, "readers": 4, "prefetch": 0, **options}
     with djs.load(remote, **options) as there, djs.load(local, **options) as here:
         first = [host(next(there))]
         state = there.get_state()

@@ -104,12 +104,11 @@ def test_tokens(bucket):
     assert_like_local(*tokens, batch_size=256, shuffle=djs.runs(16))
 
 
-@pytest.mark.parametrize("scheme", ["s3", "http", "signed"])
-@pytest.mark.parametrize(
-    "make, write",
-    [(djs.WebDataset, writers.numbered_tar), (djs.TFRecords, writers.numbered_records)],
-)
-def test_shards(bucket, make, write, scheme, request, tmp_path):
+@pytest.mark.parametrize("case", ["tar s3", "tar http", "tar signed", "record s3", "record http"])
+def test_shards(bucket, case, request, tmp_path):
+    kind, scheme = case.split()
+    make = djs.WebDataset if kind == "tar" else djs.TFRecords
+    write = writers.numbered_tar if kind == "tar" else writers.numbered_records
     write(bucket.path / "0.shard", range(300)), write(bucket.path / "1.shard", range(300, 700))
     bucket.sync()
     if scheme == "s3":

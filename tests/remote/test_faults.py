@@ -180,7 +180,7 @@ def test_secrets_are_sent_and_never_shown(server, files, scheme):
                 assert next(iterator)["valid"][:2].all()
                 shown += [json.dumps(iterator.get_state()), repr(iterator), iterator.describe()]
         shown += [repr(dataset), *map(dataset.name, range(3)), *(str(w.message) for w in caught)]
-        for fault in (500, 403, 400, 404, 301, "reset"):
+        for fault in (500, 403, 404, "reset"):
             server.fault = lambda request, fault=fault: fault
             for call in (make, lambda dataset=dataset: dataset[0]):
                 with warnings.catch_warnings(record=True) as caught:

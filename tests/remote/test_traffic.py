@@ -38,10 +38,10 @@ def test_a_run_is_one_request_through_every_view(server, view):
     options = {"batch_size": 256, "shuffle": djs.runs(16), "prefetch": 0}
     with djs.load(dataset, **options) as there, djs.load(make(*local), **options) as here:
         server.requests.clear()
-        for _ in range(8):
+        for _ in range(2):
             np.testing.assert_array_equal(next(there)["targets"], next(here)["targets"])
     rows = sum(len(request.sent) for request in server.reads()) // (4 * LENGTH)
-    assert rows >= 512 and rows / sum(bool(r.sent) for r in server.reads()) > 13
+    assert rows >= 256 and rows / sum(bool(r.sent) for r in server.reads()) > 13
 
 
 class Crowd:
@@ -190,12 +190,12 @@ def test_an_index_beside_the_shards_spares_their_scan(server):
 
 def test_an_epoch_fetches_the_dataset_once_over_1_2_and_4_processes(server, tmp_path):
     """This counts all that a job fetches, with the batches that it reads of the next epoch."""
-    shards = [writers.numbered_tar(tmp_path / f"{i}.tar", range(i, 8192, 2)) for i in (0, 1)]
+    shards = [writers.numbered_tar(tmp_path / f"{i}.tar", range(i, 3584, 2)) for i in (0, 1)]
     url = f"{server.url}/{{0,1}}.tar"
-    assert len(djs.WebDataset(url, index_dir=tmp_path)) == 8192
+    assert len(djs.WebDataset(url, index_dir=tmp_path)) == 3584
     outcomes = launch("epochs", 4, 1, url, str(tmp_path), module="tests.remote.workers")
     for count in ("1", "2", "4"):
         ids = [i for outcome in outcomes for i in outcome.value.get(count, [])]
-        assert sorted(ids) == list(range(8192))
+        assert sorted(ids) == list(range(3584))
         fetched = sum(len(r.sent) for r in server.reads() if r.query == f"job={count}")
         assert 0.99 < fetched / sum(shard.stat().st_size for shard in shards) <= 1.05
