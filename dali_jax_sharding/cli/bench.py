@@ -18,8 +18,8 @@ from dali_jax_sharding.transforms.ready import random_resized_crop
 _ROUNDS = 3
 _ADVICE = {
     "read": "reading; keep the files on a local disk, or raise load's readers",
-    "dali": "DALI; use more cores or GPUs, smaller images, or a cache of decoded ones",
-    "assemble": "assembly, which includes any resizing by OpenCV; use more cores, or a GPU",
+    "dali": "DALI, with any resizing by OpenCV; use more cores or GPUs, or cache decoded images",
+    "assemble": "assembly; use more cores, or a larger batch",
 }
 """For each stage of `stats()`, its name and what helps when it is the limit."""
 

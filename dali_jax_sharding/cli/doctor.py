@@ -22,6 +22,7 @@ CHECKS = {
     "64-bit values": "wide_values",
     "pad_to": "padding",
     "JPEG load with random draws": "jpeg_load",
+    "ready-made crops": "crops",
     "donated batch": "donation",
 }
 """The name of each check, and its function in `self_test.py`."""

@@ -25,6 +25,7 @@ from dali_jax_sharding.entry_points.load import load
 from dali_jax_sharding.errors import DataError
 from dali_jax_sharding.iteration.iterator import ShardedIterator
 from dali_jax_sharding.placement.padding import pad_to
+from dali_jax_sharding.transforms.ready import center_crop, random_resized_crop
 
 _STEPS, _ROWS, _WIDTH = 6, 4, 2**14
 _PACKAGES = """jax jaxlib numpy nvidia-dali-cuda120 nvidia-dali-cuda130 flax orbax-checkpoint
@@ -210,3 +211,28 @@ def jpeg_load() -> str | None:
     if differ(many["crop"], one["crop"]):
         return "a random crop depends on the number of blocks"
     return None if differ(one["crop"], one["crop"][:1]) else "all rows have the same random crop"
+
+
+def crops() -> str | None:
+    """Both crops cut the gradient, from its JPEG and from its pixels, in many blocks and in one."""
+    devices, pixels = jax.local_devices(), gradient.pixels()
+    rows = _ROWS * len(devices)
+    # Halving averages pairs of pixels, and the crop then leaves out four on each side.
+    middle = pixels.reshape(24, 2, 32, 2, 3).mean(axis=(1, 3))[4:20, 8:24]
+    boxes = []
+    for dataset, sharding in (
+        ({"data": [gradient.JPEG] * rows}, inputs.over_local_devices()),
+        ({"image": np.stack([pixels] * rows)}, compat.single_device_sharding(devices[-1])),
+    ):
+        images = []
+        for crop in (center_crop(16, resize=24), random_resized_crop(16)):
+            with load(dataset, crop, batch_size=rows, sharding=sharding) as batches:
+                images.append(np.asarray(next(batches)["image"], float))
+        if np.abs(images[0] - middle).mean() > _DECODER_TOLERANCE:
+            return f"center_crop gives wrong pixels from {next(iter(dataset))!r}"
+        boxes.append(images[1])
+    if np.abs(boxes[0] - boxes[1]).mean(axis=(1, 2, 3)).max() > _DECODER_TOLERANCE:
+        return "random_resized_crop takes other boxes from files than from pixels"
+    return (
+        None if np.ptp(boxes[1], axis=0).mean() > _DECODER_TOLERANCE else "all boxes are the same"
+    )

@@ -6,6 +6,7 @@ from nvidia.dali import fn, math, types
 from nvidia.dali.data_node import DataNode as DataNode
 
 from dali_jax_sharding.dali.pipelines import current_gpu
+from dali_jax_sharding.placement.resizing import MOST_COLOURS
 
 Range = tuple[float, float]
 Size = tuple[int, int]
@@ -59,8 +60,15 @@ def resize(image: DataNode, size: Size, mirror: DataNode | int) -> DataNode:
 
 
 def _with_channels(pixels: DataNode) -> DataNode:
-    """Gives pixels the layout HWC without copying them, and moves them to the pipeline's device."""
-    shape = fn.cat(fn.cast(pixels.shape()[:2], dtype=types.INT32), types.Constant([-1]))
+    """Gives pixels the layout HWC without copying them, and moves them to the pipeline's device.
+
+    A node's own layout cannot be seen before it runs. So a row whose channels seem to come first
+    gets a last extent of 0, which is an error, where any other gets -1, for "the rest".
+    """
+    # The added 1 stands for the channels of a grey image that has no such axis.
+    extents = fn.cat(fn.cast(pixels.shape(), dtype=types.INT32), types.Constant([1]))
+    channels_last = (extents[:1] > MOST_COLOURS) | (extents[2:3] <= MOST_COLOURS)
+    shape = fn.cat(extents[:2], -1 * fn.cast(channels_last, dtype=types.INT32))
     image = fn.reshape(pixels, shape=shape, layout="HWC")
     return image if current_gpu() is None else image.gpu()
 

@@ -39,6 +39,9 @@ class TransformPipeline:
                 "change the variables that it captures"
             )
         self._decoded = undecodable.decoded_fields(private.operators(self._traced), graph.fed)
+        self._decodes_a_node = sum(
+            op.decodes_images for op in private.operators(self._traced)
+        ) > len(self._decoded)
         guards.add(self._traced)
         private.shut_down(self._traced)  # it is never built; only its graph is used
         self._pipeline: Pipeline | None = None
@@ -115,6 +118,15 @@ class TransformPipeline:
             blamed = len(rows) == 1 and reason.startswith(f"{decoder.label} failed")
             if blamed and (held := undecodable.contents(np.asarray(rows[0]))):
                 return DataError(f"{decoder.label} failed: field {field!r} holds {held}")
+        if self._graph.ready_made and (
+            reason.startswith(("fn.reshape", "fn.resize"))
+            or ("decoders" in reason and self._decodes_a_node)
+        ):
+            reason += (
+                ". A ready-made crop takes encoded images from a field with one axis, or a node "
+                'under the key "data" or "bytes". Anything else must be uint8 pixels with their '
+                "channels last"
+            )
         return DataError(reason)
 
     def close(self) -> None:

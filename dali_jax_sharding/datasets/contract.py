@@ -47,6 +47,8 @@ class Field:
     """The rows are not kept, so they may be views of the dataset."""
     uncast: bool = False
     """The caller copies the rows into the field's type, so an array may have another type."""
+    colours: bool = False
+    """The values are taken for colours, which those of some Pillow images are not."""
     keep_null: bool = False
     """A null in a text field is None, and no error."""
     as_given: bool = False

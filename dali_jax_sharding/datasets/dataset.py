@@ -155,7 +155,8 @@ class Dataset(Readable):
             shown = [f"fields unknown ({type(error).__name__})"]
         if len(shown) > _FIELDS_SHOWN:
             shown[_FIELDS_SHOWN:] = [f"and {len(shown) - _FIELDS_SHOWN} more"]
-        return f"<{head}: {', '.join(shown)}>"
+        blend = self._dataset_traits().blend
+        return f"<{head}: {', '.join(shown)}" + (f"\n{blend}>" if blend else ">")
 
     def _origin_in_repr(self) -> str:
         return ""

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from dali_jax_sharding._util import nesting
 from dali_jax_sharding._util.nesting import KeyPath
 from dali_jax_sharding.datasets import rows, values
 from dali_jax_sharding.datasets.contract import Field
+from dali_jax_sharding.order.mixture import Blend
 
 LEADING = 16
 _MOST_TRIES = 1000
@@ -25,6 +27,19 @@ def fixed_indices(size: int) -> tuple[list[int], list[int]]:
     rest = rows.spread(max(0, size - LEADING), rows.SPOT_CHECKS - LEADING) + LEADING
     first = [*range(min(size, LEADING)), *rest.tolist()]
     return first, sorted(set(rows.spread(size, _MOST_TRIES - len(first)).tolist()) - set(first))
+
+
+def mixed_indices(blend: Blend) -> list[int]:
+    """Picks the samples that decide the types above a mixture, from each source in turn.
+
+    A small source with a large weight is much of the stream, so the lengths must not decide.
+    """
+    starts = [0, *itertools.accumulate(blend.lengths)]
+    drawn = [source for source, share in enumerate(blend.shares) if share]
+    drawn = sorted(drawn, key=lambda source: -blend.shares[source])[: rows.SPOT_CHECKS]
+    count = rows.SPOT_CHECKS // len(drawn)
+    each = [(starts[s] + rows.spread(blend.lengths[s], count)).tolist() for s in drawn]
+    return [index for turn in itertools.zip_longest(*each) for index in turn if index is not None]
 
 
 class FieldFinder:

@@ -1,5 +1,6 @@
 """Helpers for the results of reads: joining them, and checking them for bad rows."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -35,7 +36,10 @@ def describe(error: Exception) -> str:
 
 def read_or_raise(dataset: Readable, indices: np.ndarray, fields: Fields) -> dict[str, HostRows]:
     """Reads outside any stream, where a bad sample is an error."""
-    samples = dataset._read_samples(indices, fields, outside_load(indices))
+    context = outside_load(indices)
+    waits = dataset._dataset_traits().readers
+    with context.watch.warning_if_stalled() if waits else contextlib.nullcontext():
+        samples = dataset._read_samples(indices, fields, context)
     if samples.errors:
         row, error = min(samples.errors.items())
         name = dataset._sample_name(int(indices[row]))

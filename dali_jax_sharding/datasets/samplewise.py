@@ -82,6 +82,8 @@ class SampleWise(Dataset):
     def _probes(self, wants_more: Callable[[], bool]) -> Iterator[Sample]:
         """Yields the readable samples among the fixed ones. A bad one is met at its own step."""
         first, more = inference.fixed_indices(index_count(self))
+        if blend := self._dataset_traits().blend:
+            first = inference.mixed_indices(blend)
         watch, readable, failure = Watch(), 0, None
         with watch.warning_if_stalled():
             for tried, index in enumerate(first + more):

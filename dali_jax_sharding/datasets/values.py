@@ -10,6 +10,7 @@ from dali_jax_sharding._util.nesting import KeyPath
 from dali_jax_sharding.datasets.contract import Field
 
 _EXACT_IN_FLOAT64 = 2**53
+_NOT_RGB = ("P", "PA", "CMYK", "YCbCr", "LAB", "HSV")
 
 
 def numeric_type(dtype: np.dtype) -> np.dtype | None:
@@ -89,6 +90,12 @@ def convert(name: str, value: Any, field: Field) -> Any:
         return text
     if field.dtype is None:
         return value
+    if field.colours and getattr(value, "mode", None) in _NOT_RGB:
+        raise ValueError(
+            f"field {name!r} is a Pillow image of mode {value.mode}, whose values are not RGB; "
+            "give its file's bytes, as with Hugging Face's Image(decode=False), or convert it to "
+            "RGB in a map"
+        )
     array = to_array(value)
     # Lists that were all empty are taken for floats, in which a large integer would be rounded.
     fits_guess = not array.size or (array.ndim == 1 and (field.chosen or array.dtype.kind == "f"))

@@ -1,6 +1,6 @@
 """The functions that make a dataset out of others: `concat`, `mix` and `pack`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from fractions import Fraction
 
 from dali_jax_sharding._util import arguments
@@ -89,6 +89,8 @@ def pack(
         >>> row["tokens"].tolist(), row["segment_ids"].tolist(), row["targets"].tolist()
         ([5, 6, 7, 8, 9, 0], [1, 1, 1, 2, 2, 0], [6, 7, -1, 9, -1, -1])
     """
+    if isinstance(fields, Set):
+        raise TypeError("fields is a set, which has no order; pass a list, with the tokens first")
     names = [fields] if isinstance(fields, str) else list(fields)
     if not names or len(set(names)) < len(names):
         raise ValueError(f"fields must list distinct field names, got {fields!r:.80}")
@@ -98,7 +100,7 @@ def pack(
 
 
 def _each_as_dataset(datasets: Iterable[Source], caller: str) -> list[Dataset]:
-    if isinstance(datasets, Dataset | Mapping | str) or not isinstance(datasets, Iterable):
+    if isinstance(datasets, Dataset | Mapping | Set | str) or not isinstance(datasets, Iterable):
         raise TypeError(f"{caller} takes a list of datasets, got {datasets!r:.80}")
     parts = [as_dataset(one) for one in datasets]
     if not parts:
@@ -111,7 +113,7 @@ def _each_as_dataset(datasets: Iterable[Source], caller: str) -> list[Dataset]:
 def _shares(weights: Iterable[float], count: int) -> tuple[float, ...]:
     """Divides the weights by their sum. The order depends on these floats, and a state has them."""
     try:
-        if isinstance(weights, Mapping | str):
+        if isinstance(weights, Mapping | Set | str):
             raise TypeError
         exact = [Fraction(float(weight)) for weight in weights]
     except (TypeError, ValueError, OverflowError):

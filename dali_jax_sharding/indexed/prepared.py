@@ -63,7 +63,9 @@ class PreparedDataset:
                     "as_dataset(...).map"
                 )
         _warn_of_widened(needed)
-        needed = {name: dataclasses.replace(f, keep_null=f.text) for name, f in needed.items()}
+        for name, field in needed.items():
+            cropped = any(call.endswith(f"field={name!r})") for call in graph.ready_made)
+            needed[name] = dataclasses.replace(field, keep_null=field.text, colours=cropped)
         crop = transform if isinstance(transform, RandomResizedCrop) else None
         host_crop = crop if crop and gpu is None and on_host.has_opencv() else None
         return cls(dataset, fields, needed, transform or dict, graph, host_crop)

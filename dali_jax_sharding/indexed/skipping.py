@@ -68,14 +68,32 @@ class Skipper:
         # unmounted. Searching again finds that out, where the old stand-in would hide it.
         all_failed = len(bad) == len(block) and not all(fault.absent for fault in bad.values())
         if self._stand_in is None or all_failed:
-            self._stand_in = self._find_stand_in(transformer)
+            size = index_count(self._prepared.dataset)
+            self._stand_in = self._find_good(transformer, range(size), "the whole dataset")
+        self._check_sources(transformer, block, bad)
         return self._stand_in
 
-    def _find_stand_in(self, transformer: BlockTransformer) -> tuple[Block, Outputs]:
+    def _check_sources(
+        self, transformer: BlockTransformer, block: Block, bad: dict[int, Fault]
+    ) -> None:
+        """Raises if a source of a mixture has gone. The others' rows would hide that."""
+        blend = self._prepared.dataset._dataset_traits().blend
+        if blend is None:
+            return
+        starts = np.cumsum([0, *blend.lengths])
+        sources = (np.searchsorted(starts, block.indices, side="right") - 1).tolist()
+        alive = {source for row, source in enumerate(sources) if row not in bad or bad[row].absent}
+        for source in sorted(set(sources) - alive):
+            if blend.lengths[source] > 1:  # otherwise it is only one bad sample
+                indices = range(starts[source], starts[source + 1])
+                self._find_good(transformer, indices, f"source {source} of the mixture")
+
+    def _find_good(
+        self, transformer: BlockTransformer, among: range, what: str
+    ) -> tuple[Block, Outputs]:
         """Finds a good sample. It is the same one whatever the seed and the blocks are."""
-        dataset = self._prepared.dataset
-        size = index_count(dataset)
-        tries = Permutation(size, 0).take(0, 0, min(size, _STAND_IN_TRIES))
+        dataset, size = self._prepared.dataset, len(among)
+        tries = among.start + Permutation(size, 0).take(0, 0, min(size, _STAND_IN_TRIES))
         for position, indices in enumerate(tries.reshape(-1, 1)):
             context = ReadContext(0, 0, np.array([position]), self._watch)
             samples = dataset._read_samples(indices, self._prepared.needed, context)
@@ -86,6 +104,6 @@ class Skipper:
             fault = result
         last = fault.error(dataset._sample_name(int(tries[-1])))
         raise DataError(
-            f"all {len(tries)} samples that were tried fail, so the transform or the whole "
-            f"dataset is at fault: {last}"
+            f"all {len(tries)} samples that were tried fail, so the transform or {what} "
+            f"is at fault: {last}"
         ) from fault.cause

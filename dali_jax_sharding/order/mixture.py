@@ -28,6 +28,7 @@ from dali_jax_sharding.order.runs import Runs, order_for
 
 _ONE = 2**64  # shares are in fixed point, so that NumPy's uint64 arithmetic on them is exact
 _TINY = 64
+_SOURCES_SHOWN = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,16 @@ class Blend:
     """The weights, divided by their sum."""
     size: int
     """The rows of an epoch."""
+
+    def __str__(self) -> str:
+        lines = [
+            f"  source {i}: {100 * share:.3g}% of the rows, "
+            f"{share * self.size / max(length, 1):.3g} passes an epoch over its {length:,} samples"
+            for i, (length, share) in enumerate(zip(self.lengths, self.shares, strict=True))
+        ]
+        if len(lines) > _SOURCES_SHOWN + 1:
+            lines[_SOURCES_SHOWN:] = [f"  and {len(lines) - _SOURCES_SHOWN:,} more"]
+        return "\n".join(lines)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,6 +32,8 @@ def narrow(
     """
     has_range = array.size and dtype.kind in "iuf"
     if isinstance(array, np.ndarray):
+        if dtype.kind == "c":  # only the host has these, since DALI has no complex type
+            narrow(name, np.stack([array.real, array.imag]), np.finfo(dtype).dtype, unchecked)
         if has_range:
             # Infinities and NaN survive the conversion.
             finite = np.where(np.isfinite(array), array, 0) if dtype.kind == "f" else array

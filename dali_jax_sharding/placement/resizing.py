@@ -16,6 +16,9 @@ from dali_jax_sharding.placement.buffers import Rows
 from dali_jax_sharding.placement.collate import Collate
 from dali_jax_sharding.placement.geometry import Shape
 
+MOST_COLOURS = 4
+"""An image whose first axis is no longer than this, and whose last is, seems channels-first."""
+
 
 @dataclasses.dataclass(frozen=True)
 class ResizeTo(Collate):
@@ -79,7 +82,7 @@ def _check_channels_last(name: str, shape: Shape, layout: str) -> None:
             f"resize_to needs the layout HWC, but {name!r} is {layout}; leave its channels last "
             "(output_layout='HWC'), and transpose the batch in your step"
         )
-    if shape[0] <= 4 < shape[2]:
+    if shape[0] <= MOST_COLOURS < shape[2]:
         warnings.warn(
             f"resize_to takes {name!r} as (height, width, channels), but its first axis is as "
             "short as channels are; if they come first, transpose them to the end",

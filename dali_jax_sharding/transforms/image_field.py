@@ -9,11 +9,11 @@ from dali_jax_sharding._util import nesting
 from dali_jax_sharding._util.nesting import KeyPath
 from dali_jax_sharding.datasets.contract import Field, Fields, HostRows
 from dali_jax_sharding.placement import buffers
+from dali_jax_sharding.placement.resizing import MOST_COLOURS
 
 OUTPUT = "image"
 
 _DEFAULTS = ("data", "image", "image.bytes")  # the last is an undecoded Hugging Face image
-_MOST_COLOURS = 4
 
 
 def describe(paths: Iterable[KeyPath], known: Mapping[KeyPath, Field]) -> Fields:
@@ -42,8 +42,8 @@ def choose(fields: Fields, wanted: str | None) -> str:
         if other != name and field.dtype is not None and field.path[0] == OUTPUT:
             raise ValueError(
                 f"the crop of {name!r} is to be the output {OUTPUT!r}, but the field {other!r} "
-                "is passed on under that name; call the crop inside a transform of your own, on a "
-                "dict without that field"
+                "is passed on under that name; pick one with field=, and give the crop a dict "
+                "without the other, inside a transform of your own"
             )
     return name
 
@@ -72,7 +72,7 @@ def bad_pixels(name: str, rows: HostRows) -> str | None:
     for shape in dict.fromkeys(buffers.sample_shapes(rows)):
         if 0 in shape:
             return f"field {name!r} holds an empty image, of the shape {shape}"
-        if len(shape) == 3 and shape[0] <= _MOST_COLOURS < shape[2]:
+        if len(shape) == 3 and shape[0] <= MOST_COLOURS < shape[2]:
             return (
                 f"field {name!r} has the shape {shape}, so its channels seem to come first; "
                 "transpose it to (height, width, channels)"

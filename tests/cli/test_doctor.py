@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ def test_doctor_passes_here(capfd, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     code = main(["doctor", "--json", "--cpu-devices", "3"])
     report = json.loads(capfd.readouterr().out)
-    assert [check["problem"] for check in report["checks"]] == [None] * 11
+    assert [check["problem"] for check in report["checks"]] == [None] * 12
     assert (code, report["ok"], report["path"], len(report["devices"])) == (0, True, "host", 3)
 
 
@@ -34,7 +35,8 @@ def test_doctor_names_a_platform_that_is_missing():
 
 
 @pytest.mark.parametrize("check", doctor.CHECKS.values())
-def test_each_check_passes_on_the_path_of_gpu_tensors(check, dlpack):
+def test_each_check_passes_on_the_path_of_gpu_tensors(check, dlpack, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)  # on a GPU the crops do not use it
     problem = getattr(self_test, check)()
     # JAX takes CPU tensors onto its first device, so the other devices do get copies.
     assert problem is None or (
@@ -73,11 +75,13 @@ def padded_with_zeros():
         ("padding", padded_with_zeros(), "wrong values"),
         ("jpeg_load", keyed_by_block(), "depends on the number of blocks"),
         ("jpeg_load", changed_rows(lambda rows: rows // 2), "pixels are wrong"),
+        ("crops", changed_rows(lambda rows: rows // 2), "wrong pixels"),
     ],
 )
 def test_a_check_finds_its_fault(check, fault, finding, monkeypatch, request):
     if check in ("wide_values", "padding"):
         request.getfixturevalue("dlpack")
+    monkeypatch.setitem(sys.modules, "cv2", None)  # so that all pixels pass the fault
     monkeypatch.setattr(*fault)
     assert finding in getattr(self_test, check)()
 

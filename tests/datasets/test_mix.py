@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import shutil
 import tracemalloc
 from fractions import Fraction
 
@@ -225,6 +226,7 @@ def test_a_mixture_can_only_be_mapped_or_loaded(tmp_path):
         ((4, 4), {"weights": [1, -1]}, ValueError, "negative"),
         ((4, 4), {"weights": [0, 0]}, ValueError, "nor all 0"),
         ((4, 4), {"weights": [1, float("inf")]}, TypeError, "finite"),
+        ((4, 4), {"weights": {1, 2}}, TypeError, "a list"),
         ((4, 0), {}, ValueError, "dataset 1 is empty"),
         ((4, 4), {"size": 0}, ValueError, "size must be at least 1"),
         ((4, 4), {"source_as": "id"}, ValueError, "already a field 'id'"),
@@ -240,3 +242,18 @@ def test_an_empty_source_of_weight_0():
     assert set(
         stream(djs.mix(sources(2, 0, 1), [1, 0, 1]), 8, shuffle=True, sharding=rows_on(2))
     ) == {0, 1, 200_000}
+
+
+def test_a_map_sees_a_small_source_when_it_finds_its_types():
+    mixture = djs.mix(sources(50_000, 10, 50_000), source_as="source")
+    weighted = mixture.map(lambda sample: {"w": 0.5 if sample["source"] == 1 else 1})
+    assert next(djs.load(weighted, batch_size=6))["w"].sum() == 5
+    assert "source 1: 33.3% of the rows" in repr(weighted)
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+def test_a_source_that_vanishes_is_an_error_under_skip(folder):
+    mixture = djs.mix([djs.Files(folder / name) for name in ("class0", "class1")])
+    shutil.rmtree(folder / "class1")
+    with pytest.raises(djs.DataError, match="all 12 samples.*source 1 of the mixture"):
+        next(djs.load(mixture, lambda s: {"x": s["data"][0]}, batch_size=8, on_error="skip"))

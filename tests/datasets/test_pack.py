@@ -117,6 +117,7 @@ def test_a_state_notices_another_plan():
             "nothing to pack",
         ),
         ({"tokens": ["text"]}, {}, TypeError, "list of integers in 'tokens', which is str"),
+        ({"tokens": [[1]]}, {"fields": {"tokens"}}, TypeError, "is a set"),
         ({"tokens": [[0.5]]}, {}, TypeError, "list of integers"),
         ({"ids": [[1]]}, {}, ValueError, r"no field 'tokens'.*\['ids'\]"),
         ({"targets": [[1]]}, {"fields": ["targets"]}, ValueError, "adds a field 'targets'"),

@@ -156,3 +156,19 @@ def test_token_files_join_other_sources_as_int32(other, tmp_path):
         expected = [sample[name] for part in (tokens, second) for sample in part]
         for got, wanted in zip(djs.concat([tokens, second]).column(name), expected, strict=True):
             np.testing.assert_array_equal(got, np.int32(wanted), strict=True)
+
+
+def test_a_state_notices_equal_shards_that_changed_places(tmp_path):
+    paths = [tmp_path / f"{i}.bin" for i in range(200)]
+    for i, path in enumerate(paths):
+        np.full(9, i, np.uint8).tofile(path)
+    state = djs.load(djs.Tokens(paths, 4, dtype="uint8"), batch_size=2).get_state()
+    paths[70], paths[71] = paths[71], paths[70]
+    with pytest.raises(ValueError, match="dataset_contents"):
+        djs.load(djs.Tokens(paths, 4, dtype="uint8"), batch_size=2).set_state(state)
+
+
+def test_an_archive_is_not_taken_for_raw_tokens(tmp_path):
+    np.savez(tmp_path / "a.npz", tokens=np.arange(100))
+    with pytest.raises(ValueError, match=r"a \.npz file, and not flat tokens"):
+        djs.Tokens(tmp_path / "a.npz", 4, dtype="uint8")

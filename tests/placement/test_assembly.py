@@ -262,3 +262,8 @@ def test_describe_shows_each_hand_off():
     ]
     assert ["'x'", "0", "12-23", "cpu:1", "no copy"] in lines
     assert ["'y'", "0", "12-23", "cpu:1", "copy (sliced)"] in lines
+
+
+def test_complex_values_are_narrowed_only_if_they_fit():
+    with pytest.raises(djs.DataError, match="'x'.*1e\\+300.*jax_enable_x64"):
+        next(djs.load({"x": np.array([1, 1e300j])}, batch_size=2))

@@ -9,6 +9,22 @@ from numpy.lib import format as npy
 HEAD_BYTES = 4096
 """How much of a file's start `describe` needs. NumPy's header for a flat array has 128 bytes."""
 
+# Files that hold tokens among other bytes: their endings, and how they begin if that is telling.
+_CONTAINERS = {
+    ".npz": b"",
+    ".zip": b"PK\x03\x04\x14\x00",
+    ".gz": b"",
+    ".bz2": b"",
+    ".xz": b"\xfd7zXZ\x00",
+    ".zst": b"\x28\xb5\x2f\xfd",
+    ".parquet": b"PAR1\x15",
+    ".arrow": b"ARROW1",
+    ".h5": b"\x89HDF\r\n",
+    ".pt": b"",
+    ".tar": b"",
+    ".safetensors": b"",
+    ".idx": b"MMIDIDX",
+}
 _HEADER_READERS = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0}
 
 
@@ -24,6 +40,12 @@ def describe(path: str, size: int, head: bytes, dtype: np.dtype | None, offset: 
     """A NumPy file says its own type and header. `dtype` and `offset` are for a raw one."""
     if head.startswith(npy.MAGIC_PREFIX) or path.lower().endswith(".npy"):
         return _describe_npy(path, size, head, dtype)
+    for ending, magic in _CONTAINERS.items():
+        if path.lower().endswith(ending) or (magic and head.startswith(magic)):
+            raise ValueError(
+                f"{path} is a {ending} file, and not flat tokens; unpack it, or save its array "
+                "with np.save"
+            )
     if dtype is None:
         raise ValueError(
             f"{path} is not a NumPy file, so the type of its tokens is unknown; pass dtype=, such "

@@ -1,6 +1,7 @@
 """`Tokens`."""
 
 import functools
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -69,10 +70,10 @@ class Tokens(Dataset):
         storage, self._paths = locate(paths, storage_options)
         self._statuses = [_status(storage, path) for path in self._paths]
         self._ranges = storage.ranges(self._paths, self._statuses)
-        self._files = [
-            token_files.describe(path, status.size, head, *raw)
-            for path, status, head in zip(self._paths, self._statuses, self._heads(), strict=True)
-        ]
+        self._files, self._beginnings = [], []
+        for path, status, head in zip(self._paths, self._statuses, self._heads(), strict=True):
+            self._files.append(token_files.describe(path, status.size, head, *raw))
+            self._beginnings.append(zlib.crc32(head))  # tells equally long shards apart
         for path, file in zip(self._paths, self._files, strict=True):
             if file.count <= self._length:
                 raise ValueError(
@@ -156,7 +157,7 @@ class Tokens(Dataset):
     @functools.cached_property
     def _contents(self) -> str:
         some = digests.hash_some(self, {"tokens": self._sample_fields()["tokens"]})
-        return hashing.digest([file.count for file in self._files], some)
+        return hashing.digest([file.count for file in self._files], self._beginnings, some)
 
     def _state_fingerprint(self) -> Fingerprint:
         return Fingerprint(self._contents, recipe=(f"Tokens of {self._length}, eos {self._eos}",))

@@ -12,8 +12,6 @@ from dali_jax_sharding.datasets.views.view import View
 from dali_jax_sharding.order.mixture import Blend
 from dali_jax_sharding.placement import buffers
 
-_SOURCES_SHOWN = 10
-
 
 class Mixture(View):
     """Its samples are those of the sources laid end to end. The mixing is done by `load`'s order.
@@ -58,15 +56,3 @@ class Mixture(View):
 
     def _dataset_traits(self) -> Traits:
         return dataclasses.replace(self._parent._dataset_traits(), blend=self._blend)
-
-    def __repr__(self) -> str:
-        blend, lines = self._blend, [super().__repr__().removesuffix(">")]
-        for i, (length, share) in enumerate(zip(blend.lengths, blend.shares, strict=True)):
-            passes = share * blend.size / max(length, 1)
-            lines.append(
-                f"  source {i}: {100 * share:.3g}% of the rows, {passes:.3g} passes an epoch over "
-                f"its {length:,} samples"
-            )
-        if len(lines) > _SOURCES_SHOWN + 2:
-            lines[_SOURCES_SHOWN + 1 :] = [f"  and {len(blend.shares) - _SOURCES_SHOWN:,} more"]
-        return "\n".join(lines) + ">"

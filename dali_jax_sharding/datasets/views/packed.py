@@ -98,9 +98,13 @@ class Packed(View):
         """Reads the whole sample of each piece, None if it is bad. A bad one makes its row bad."""
         if not fields:
             return {}, {}
-        read = self._parent._read_samples(pieces.samples, fields, context.of_rows(pieces.rows))
-        found = {name: list(column) for name, column in read.columns.items()}
-        bad, planned = dict(read.errors), self._lengths[pieces.samples].tolist()
+        # The pieces of a long sample are often in one read, and it is read once for all of them.
+        samples, firsts, which = np.unique(pieces.samples, return_index=True, return_inverse=True)
+        read = self._parent._read_samples(samples, fields, context.of_rows(pieces.rows[firsts]))
+        places = which.tolist()
+        found = {name: [column[at] for at in places] for name, column in read.columns.items()}
+        bad = {i: read.errors[at] for i, at in enumerate(places) if at in read.errors}
+        planned = self._lengths[pieces.samples].tolist()
         for name, column in found.items():
             wide = name == self._first and not np.can_cast(np.dtype(fields[name].dtype), _INT32)
             for i, sample in enumerate(column):
