@@ -25,6 +25,10 @@ class StorageError(DataError):
     """The place that holds the data has failed, or the data has changed. It is never skipped."""
 
 
+class Refused(StorageError):
+    """The server does not allow a request. Some answer so for an object that does not exist."""
+
+
 class OddRowError(DataError):
     """The rows of a batch do not fit together. `load` names the sample that stands out."""
 

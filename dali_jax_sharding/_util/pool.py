@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+PREFETCH_THREAD = "djs-prefetch"
+
 
 class Pool:
     """Daemon threads, started as they are needed.
@@ -43,13 +45,16 @@ class Pool:
             del job, future, work  # an idle thread must not keep a block's memory
             self._idle.release()
 
-    def close(self, seconds: float) -> None:
-        """Drops the jobs that have not begun, and waits up to `seconds` for the others."""
+    def close(self, seconds: float) -> bool:
+        """Drops the jobs that have not begun. Says whether the others ended within `seconds`."""
         self._closed = True
         for _ in self._threads:
             self._jobs.put(None)
         # The prefetch thread can wait for ever, since the iterator limits its own wait for it.
         closer, deadline = threading.current_thread(), time.monotonic() + seconds
-        for thread in self._threads:
-            if thread is not closer:  # garbage collection can close an iterator on any thread
-                thread.join(None if closer.daemon else max(0, deadline - time.monotonic()))
+        patient = closer.name == PREFETCH_THREAD
+        # Garbage collection can close an iterator on any thread, one of these included.
+        others = [thread for thread in self._threads if thread is not closer]
+        for thread in others:
+            thread.join(None if patient else max(0, deadline - time.monotonic()))
+        return not any(thread.is_alive() for thread in others)

@@ -68,24 +68,10 @@ class MappedFiles:
     ) -> None:
         """With `scattered`, touching a page of a map does not read its neighbours from the disk."""
         self._paths, self._statuses, self._scattered = paths, statuses, scattered
-        self._mapped = functools.lru_cache(_MOST_OPEN_FILES)(self._map)
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return MappedFiles, (self._paths, self._statuses, self._scattered)
 
     def _require_unchanged(self, file: int, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != self._statuses[file][:2]:
             raise changed_error(self._paths[file])
-
-    def _map(self, file: int) -> np.ndarray:
-        with open(self._paths[file], "rb") as opened:
-            self._require_unchanged(file, status := os.fstat(opened.fileno()))
-            if not status.st_size:  # an empty file cannot be mapped
-                return _NOTHING
-            mapping = mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ)
-        if self._scattered:
-            mapping.madvise(mmap.MADV_RANDOM)
-        return np.frombuffer(mapping, np.uint8)
 
     def whole(self, file: int) -> np.ndarray:
         """Gives a view of all of a file's bytes. Copy what is needed from it at once.
@@ -93,8 +79,9 @@ class MappedFiles:
         Each call checks the file, since touching a page beyond a new end would be a crash.
         """
         try:
-            self._require_unchanged(file, os.stat(self._paths[file]))
-            return self._mapped(file)
+            self._require_unchanged(file, status := os.stat(self._paths[file]))
+            version = status.st_ino, status.st_size, status.st_mtime_ns
+            return _mapped(self._paths[file], version, self._scattered)
         except OSError as error:
             raise StorageError(f"cannot read {self._paths[file]}: {error}") from error
 
@@ -136,6 +123,21 @@ class MappedFiles:
                 raise error
             raise StorageError(f"cannot read {self._paths[listed[row]]}: {error}") from error
         return found
+
+
+@functools.lru_cache(_MOST_OPEN_FILES)
+def _mapped(path: str, version: tuple[int, int, int], scattered: bool) -> np.ndarray:
+    """A map keeps its file open, so all datasets share one bound: a mixture may have hundreds."""
+    with open(path, "rb") as opened:
+        status = os.fstat(opened.fileno())
+        if (status.st_ino, status.st_size, status.st_mtime_ns) != version:
+            raise changed_error(path)
+        if not status.st_size:  # an empty file cannot be mapped
+            return _NOTHING
+        mapping = mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ)
+    if scattered:
+        mapping.madvise(mmap.MADV_RANDOM)
+    return np.frombuffer(mapping, np.uint8)
 
 
 @dataclasses.dataclass(slots=True)

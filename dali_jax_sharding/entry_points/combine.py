@@ -101,7 +101,7 @@ def pack(
 
 def _each_as_dataset(datasets: Iterable[Source], caller: str) -> list[Dataset]:
     if isinstance(datasets, Dataset | Mapping | Set | str) or not isinstance(datasets, Iterable):
-        raise TypeError(f"{caller} takes a list of datasets, got {datasets!r:.80}")
+        raise TypeError(f"{caller} takes a list of datasets, got a {type(datasets).__name__}")
     parts = [as_dataset(one) for one in datasets]
     if not parts:
         raise ValueError(f"{caller} needs at least one dataset")

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -226,4 +227,9 @@ class IndexedFeed(Feed[int]):
             transformer.close()
         self._resizer.close()
         self._pending.clear()
-        self._stage.close()
+        if not self._stage.close():
+            warnings.warn(
+                f"{self.stalled(0) or 'a read'} has not returned, and is left behind, so two "
+                "threads may use the source at once. Give its reads a timeout",
+                stacklevel=1,
+            )

@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
+import jax
 import numpy as np
 
+from dali_jax_sharding._util import compat
 from dali_jax_sharding._util.pool import Pool
 from dali_jax_sharding.datasets import rows
 from dali_jax_sharding.datasets.contract import Fields, Readable, ReadContext, Samples
@@ -77,9 +79,10 @@ class ReadStage:
         cuts = [
             slice(len(indices) * i // count, len(indices) * (i + 1) // count) for i in range(count)
         ]
+        x64 = compat.x64_enabled()
         parts = [
             self._pool.submit(
-                functools.partial(self._read_part, indices[cut], context.of_rows(cut))
+                functools.partial(self._read_part, indices[cut], context.of_rows(cut), x64)
             )
             for cut in cuts
         ]
@@ -97,13 +100,15 @@ class ReadStage:
             wanted = 1 + math.ceil(2 * self.threads / batch_rows)
         return max(1, min(wanted, int(_MOST_BYTES_AHEAD / (self._row_bytes * batch_rows))))
 
-    def _read_part(self, indices: np.ndarray, context: ReadContext) -> Samples:
+    def _read_part(self, indices: np.ndarray, context: ReadContext, x64: bool) -> Samples:
         started = time.perf_counter()
-        samples = self._dataset._read_samples(indices, self._fields, context)
+        # JAX's settings belong to a thread, and a user's code must see the same on any.
+        with compat.enable_x64(x64), jax.transfer_guard("allow"):
+            samples = self._dataset._read_samples(indices, self._fields, context)
         self._row_seconds = (time.perf_counter() - started) / len(indices)
         self._row_bytes = rows.size_in_bytes(samples.columns.values()) / len(indices)
         return samples
 
-    def close(self) -> None:
-        """Drops the reads that have not begun, and waits for the others."""
-        self._pool.close(STALL_SECONDS)
+    def close(self) -> bool:
+        """Drops the reads that have not begun, and waits for the others. False if one is stuck."""
+        return self._pool.close(STALL_SECONDS)

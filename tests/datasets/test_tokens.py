@@ -172,3 +172,14 @@ def test_an_archive_is_not_taken_for_raw_tokens(tmp_path):
     np.savez(tmp_path / "a.npz", tokens=np.arange(100))
     with pytest.raises(ValueError, match=r"a \.npz file, and not flat tokens"):
         djs.Tokens(tmp_path / "a.npz", 4, dtype="uint8")
+
+
+def test_many_datasets_share_one_bound_on_open_files(tmp_path):
+    before = len(os.listdir("/proc/self/fd"))
+    for i in range(300):
+        np.full(5, i, np.uint16).tofile(tmp_path / f"{i}.bin")
+    sources = [djs.Tokens(tmp_path / f"{i}.bin", 4, dtype="uint16") for i in range(300)]
+    assert sorted(
+        next(djs.load(djs.mix(sources), batch_size=300))["tokens"][:, 0].tolist()
+    ) == list(range(300))
+    assert len(os.listdir("/proc/self/fd")) < before + 150

@@ -4,11 +4,14 @@ import collections
 import shutil
 import threading
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from nvidia.dali import fn, types
 
 import dali_jax_sharding as djs
+from dali_jax_sharding._util import compat
+from dali_jax_sharding.indexed import reading
 from tests import data
 from tests.helpers import resealed, valid_ids
 
@@ -128,12 +131,14 @@ class Stuck:
 
     def __init__(self):
         self.release, self.gave_up = threading.Event(), False
+        self.entered = threading.Event()
 
     def __len__(self):
         return 2000
 
     def __getitem__(self, i):
         if i == 101:
+            self.entered.set()
             self.gave_up = not self.release.wait(20)
         return {"id": i}
 
@@ -166,3 +171,24 @@ def test_a_row_whose_own_draws_fail_is_masked(fails_in):
         got = load(12 if fails_in == "pad_to" else 8, 8, batch_size)
         np.testing.assert_array_equal(got["valid"], whole["n"] <= 8)
         np.testing.assert_array_equal(got["x"][got["valid"]], whole["x"][got["valid"], :8])
+
+
+@pytest.mark.parametrize("readers", [None, 2])
+def test_x64_reaches_the_reading_threads(readers):
+    dataset = djs.as_dataset({"i": range(4)}).map(lambda s: {"x": jnp.asarray(np.int64(2**40))})
+    with compat.enable_x64(True):
+        batches = djs.load(dataset, lambda s: {"x": s["x"] + 0}, batch_size=2, readers=readers)
+        assert next(batches)["x"].tolist() == [2**40] * 2
+
+
+def test_reset_on_a_users_daemon_thread_leaves_a_stuck_read_behind(monkeypatch):
+    monkeypatch.setattr(reading, "STALL_SECONDS", 0.1)
+    dataset = Stuck()
+    iterator = djs.load(dataset, batch_size=50, prefetch=0, readers=4)
+    next(iterator), next(iterator)
+    assert dataset.entered.wait(20)
+    with pytest.warns(UserWarning, match="sample 101 has not returned"):
+        (thread := threading.Thread(target=iterator.reset, daemon=True)).start()
+        thread.join()
+    assert iterator.epoch == 1 and not dataset.gave_up
+    dataset.release.set()

@@ -18,6 +18,7 @@ from tests import data
 from tests.helpers import epochs, run_python
 from tests.object_server import KEY, SECRET, ObjectServer
 from tests.remote.helpers import QUICK, assert_like_local, numbered, token_file
+from tests.shards.writers import numbered_tar
 
 IMPATIENT = {**QUICK, "client_options": {"read_timeout": "300ms"}}
 
@@ -287,3 +288,40 @@ def test_forks_and_an_exit_with_requests_in_flight(server, files):
     result = run_python(SCRIPT, f"{server.url}/b/", timeout=25)
     assert result.stdout.splitlines() == ["4", "7", "True", "7", "[0, 1, 2, 3]"], result.stderr
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_urls_that_differ_only_in_their_query_are_refused(server, files):
+    with pytest.raises(ValueError, match="differ only in their query.*concat"):
+        djs.Files([f"{server.url}/b/000.bin?version={i}" for i in (0, 1)])
+
+
+def test_an_outage_of_the_index_is_not_taken_for_its_absence(server, tmp_path):
+    numbered_tar(tmp_path / "b" / "0.tar", range(4))
+    server.fault = lambda request: 503 if ".djs-index" in request.path else None
+    with pytest.raises(djs.DataError, match="503"):
+        djs.WebDataset(f"{server.url}/b/0.tar", storage_options=QUICK, index_dir=tmp_path / "index")
+
+
+def test_the_search_for_an_index_gives_up_on_pages_that_are_none(server, tmp_path):
+    numbered_tar(tmp_path / "b" / "0.tar", range(4))
+    for i in range(20):
+        data.write(tmp_path / "b/.djs-index/tar-v1" / str(i) / "header.json", b"<html>")
+    asked = []
+    server.fault = lambda request: asked.append(request.path)
+    with pytest.warns(UserWarning, match="damaged or unreadable"):
+        assert len(djs.WebDataset(f"{server.url}/b/0.tar", index_dir=tmp_path / "index")) == 4
+    assert not any("tar-v1/19" in path for path in asked)
+
+
+def test_a_url_in_the_wrong_place_keeps_its_secrets(server, tmp_path):
+    url = server.url.replace("://", "://me:SEKRET@") + "/b/0.tar?sig=SEKRET"
+    for mistake in (
+        lambda: djs.load(url, batch_size=1),
+        lambda: djs.load([url], batch_size=1),
+        lambda: djs.concat(url),
+        lambda: djs.WebDataset(" " + url),
+        lambda: djs.WebDataset(numbered_tar(tmp_path / "0.tar", [0]), index_dir=url),
+    ):
+        with pytest.raises((TypeError, ValueError)) as caught:
+            mistake()
+        assert "SEKRET" not in str(caught.value)

@@ -264,3 +264,13 @@ def test_a_shard_that_cannot_be_read_is_named(change, message, tmp_path):
     path.write_bytes(change(path.read_bytes()))
     with pytest.raises(djs.DataError, match=f"s.tar is .*{message}"):
         djs.WebDataset([numbered_tar(tmp_path / "good.tar", [9]), path])
+
+
+def test_a_tail_of_zeros_is_a_cut_download(tmp_path):
+    path = numbered_tar(tmp_path / "0.tar", range(1000))
+    size = path.stat().st_size
+    with path.open("r+b") as file:
+        file.truncate(2**19)
+        file.truncate(size)
+    with pytest.raises(ValueError, match=r"0\.tar has only zeros from byte 52"):
+        djs.WebDataset(path)

@@ -75,6 +75,11 @@ def locate(
         ValueError: if a path does not exist, or a pattern matches nothing.
     """
     listed = as_list(paths)
+    for one in listed:
+        if "://" in one and not urls.is_url(one) and not os.path.lexists(one):
+            raise ValueError(
+                f"{urls.redacted(one)!r} is no path, and a URL must begin with its scheme"
+            )
     if len(set(map(urls.is_url, listed))) > 1:
         raise ValueError("paths has both URLs and local paths; open each kind apart, and concat")
     storage = storage_for(listed[0], storage_options)

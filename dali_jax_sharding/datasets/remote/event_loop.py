@@ -92,9 +92,14 @@ class _Requests(Generic[T]):
         raise first
 
     def _start(self, group: asyncio.TaskGroup, i: int, gate: _Gate) -> None:
+        def finished(task: asyncio.Task[None]) -> None:
+            gate.slots.release()
+            if not task.cancelled():
+                task.exception()  # asyncio would print one that nobody has asked for
+
         request = self._one(i)
         try:
-            group.create_task(request).add_done_callback(lambda _: gate.slots.release())
+            group.create_task(request).add_done_callback(finished)
         except RuntimeError:  # another request has just failed
             request.close()
             gate.slots.release()

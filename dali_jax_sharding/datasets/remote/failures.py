@@ -9,11 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from dali_jax_sharding.datasets.remote import urls
-from dali_jax_sharding.errors import StorageError
-
-
-class Refused(StorageError):
-    """The server does not allow a request. Some answer so for an object that does not exist."""
+from dali_jax_sharding.errors import Refused, StorageError
 
 
 class RangeIgnored(StorageError):

@@ -120,11 +120,17 @@ class Routes:
 
     def __init__(self) -> None:
         self._known: dict[str, Route] = {}
+        self._given: dict[str, Route] = {}  # those of whole URLs, and not of their folders
 
     def add(self, url: str) -> str:
         """Returns the URL's path. Files beside and below it will be fetched with its secrets."""
         path, route = parse(url)
         if is_web(path):
+            if self._given.setdefault(path, route) != route:
+                raise ValueError(
+                    f"two URLs of {path} differ only in their query or login, by which a file is "
+                    "not told apart; open each as a dataset of its own, and concat them"
+                )
             self._known[path] = route
             folder = posixpath.dirname(path)
             if route.covers <= len(folder) - len(origin(path)):

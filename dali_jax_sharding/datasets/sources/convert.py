@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dali_jax_sharding.datasets.dataset import Dataset, effective
+from dali_jax_sharding.datasets.remote import urls
 from dali_jax_sharding.datasets.sources.dicts import DictDataset, frame_columns
 from dali_jax_sharding.datasets.sources.items import Indexable, Items
 from dali_jax_sharding.datasets.views.typed import Typed
@@ -108,9 +109,9 @@ def _indexable(source: Any) -> Indexable:
         )
     if isinstance(source, str | bytes | np.ndarray) or not indexed:
         raise TypeError(
-            "dataset must be an ImageFolder(root), a Manifest(path), Files(paths), a Table(paths), "
-            "a dict of arrays, or have __len__ and a __getitem__ that returns a dict; got "
-            f"{source!r:.80}"
+            "dataset must be an ImageFolder, a Manifest, Files, a Table, a WebDataset, TFRecords, "
+            "Tokens, a dict of arrays, or have __len__ and a __getitem__ that returns a dict; got "
+            f"{urls.redacted(repr(source)):.80}"
         )
     return source
 

@@ -8,6 +8,7 @@ import numpy as np
 from dali_jax_sharding.datasets import digests, rows
 from dali_jax_sharding.datasets.contract import Fields, Fingerprint, ReadContext, Traits
 from dali_jax_sharding.datasets.dataset import Dataset
+from dali_jax_sharding.datasets.remote import urls
 from dali_jax_sharding.datasets.samplewise import SampleWise
 
 
@@ -99,7 +100,8 @@ class Items(SampleWise):
 
     def _not_a_dict(self, sample: Any) -> TypeError:
         return TypeError(
-            f"the dataset's __getitem__ must return a dict of named fields, got {sample!r:.80}; "
+            f"the dataset's __getitem__ must return a dict of named fields, got "
+            f"{urls.redacted(repr(sample)):.80}; "
             "name the parts of a tuple with as_dataset(dataset, names=[...])"
         )
 

@@ -18,6 +18,7 @@ from dali_jax_sharding.datasets.formats.shards import segments
 from dali_jax_sharding.datasets.formats.shards.layout import BadShard, Scanned, ShardFormat
 from dali_jax_sharding.datasets.formats.shards.segments import Entry, Series, ShardVersion
 from dali_jax_sharding.datasets.ranges import changed_error
+from dali_jax_sharding.datasets.remote import urls
 from dali_jax_sharding.datasets.storage import FILE_READERS, LOCAL, FileStatus, Path, Storage
 from dali_jax_sharding.datasets.watch import ReadCancelled
 from dali_jax_sharding.errors import DataError
@@ -58,6 +59,11 @@ def index_shards(
         beside: put them beside the shards instead, where that can be written to.
         rebuild: use no entry that exists already.
     """
+    if urls.is_url(index_dir):
+        raise ValueError(
+            f"index_dir must be a local folder; to keep an index on a store, upload {BESIDE}/ "
+            "beside the shards"
+        )
     distinct = list(dict.fromkeys(paths))
     threads = 1 if storage.mappable(paths[0]) else FILE_READERS
     found = _in_threads(functools.partial(_status, storage), distinct, threads)

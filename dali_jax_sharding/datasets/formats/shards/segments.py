@@ -17,11 +17,12 @@ from collections.abc import Iterable
 from dali_jax_sharding._util import hashing
 from dali_jax_sharding.datasets.formats.shards.layout import PIECE, Scanned, ShardFormat, Summary
 from dali_jax_sharding.datasets.storage import LOCAL, FileStatus, Storage
-from dali_jax_sharding.errors import DataError
+from dali_jax_sharding.errors import Refused
 
 VERSION = 1
 _HEADER, _TABLES = "header.json", "tables.bin"
 _MOST_HEADER_BYTES = 2**28
+_MOST_UNREADABLE = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,11 +72,17 @@ class Series:
 
     def refresh(self) -> None:
         """Reads the segments that have appeared since the last call."""
-        while self._has_next():
+        unreadable = 0
+        # A server that answers every path with a page of its own would have no last segment.
+        while (
+            self._storage.mappable(self.folder) or unreadable < _MOST_UNREADABLE
+        ) and self._has_next():
             try:
                 for entry in self._read(self.next_folder):
                     self.entries.setdefault(entry.shard.name, []).insert(0, entry)
+                unreadable = 0
             except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+                unreadable += 1
                 warnings.warn(
                     f"a part of the index is damaged or unreadable ({error!s:.200}), so its shards "
                     f"are indexed anew; to end this warning, delete {self.folder}",
@@ -88,7 +95,7 @@ class Series:
             return self._storage.identity(self.next_folder) is not None
         try:
             return self._storage.status(os.path.join(self.next_folder, _HEADER)) is not None
-        except (OSError, DataError):  # a store may refuse to say that an object does not exist
+        except Refused:  # a store may refuse to say that an object does not exist
             return False
 
     def _read(self, folder: str) -> list[Entry]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from dali_jax_sharding._util import hashing
-from dali_jax_sharding.datasets.formats.shards.indexing import Indexed
+from dali_jax_sharding.datasets.formats.shards.indexing import BESIDE, Indexed
 from dali_jax_sharding.datasets.formats.shards.layout import ABSENT, LINK, PIECE
 from dali_jax_sharding.datasets.ranges import MappedFiles
 from dali_jax_sharding.datasets.storage import Storage
@@ -115,10 +115,11 @@ class ShardSet:
 
     def stale(self, shard: int) -> DataError:
         folder = os.path.dirname(os.path.dirname(self._entries[shard].segment.path))
+        beside = os.path.basename(os.path.dirname(folder)) == BESIDE
+        how = "with no --index-dir" if beside else "with --index-dir if you pass index_dir"
         return DataError(
             f"{self.paths[shard]} is not as its index in {folder} describes it, so one of them has "
-            "been changed or damaged; run `dali-jax-sharding index --rebuild` on the shard, with "
-            "--index-dir if you pass index_dir"
+            f"been changed or damaged; run `dali-jax-sharding index --rebuild` on the shard, {how}"
         )
 
     @functools.cached_property

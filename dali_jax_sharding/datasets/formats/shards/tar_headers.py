@@ -16,6 +16,7 @@ from dali_jax_sharding.datasets.formats.shards.layout import (
 )
 
 BLOCK = 512
+_MOST_PADDING = 2**20  # tar pads to 10 KiB, unless it is told to use larger records
 FILE, HARD_LINK, SYMBOLIC_LINK = b"0", b"1", b"2"
 
 _END = bytes(BLOCK)
@@ -119,11 +120,17 @@ def _bad_header(path: str, at: int, block: bytes, file_size: int) -> BadShard:
 
 def _require_only_zeros(file: BinaryIO, path: str, end: int) -> None:
     """A header that was zeroed looks like the end, and the samples after it would go unnoticed."""
+    zeros = 0
     while rest := file.read(2**16):
         if rest.count(0) != len(rest):
             raise BadShard(
                 f"{path} is damaged at byte {end:,}: the archive ends there, but data follows; "
                 "fetch it or write it again, and join tars with `tar --concatenate`, not `cat`"
+            )
+        if (zeros := zeros + len(rest)) > _MOST_PADDING:
+            raise BadShard(
+                f"{path} has only zeros from byte {end:,} on, far more than tar pads with, as a "
+                "download that was cut off leaves; fetch it or write it again"
             )
 
 

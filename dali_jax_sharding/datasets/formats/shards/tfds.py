@@ -13,7 +13,7 @@ from typing import Any
 from dali_jax_sharding.datasets.formats.paths import Paths
 from dali_jax_sharding.datasets.formats.shards import sharded
 from dali_jax_sharding.datasets.storage import Storage
-from dali_jax_sharding.errors import DataError
+from dali_jax_sharding.errors import Refused
 
 _SHARD_NAME = re.compile(r"(.+)\.tfrecord-[0-9]{5,}(?:-of-([0-9]{5,}))?")
 
@@ -58,7 +58,7 @@ def class_names(storage: Storage, files: Sequence[str], feature: str) -> list[st
     try:
         if storage.status(path) is None:
             return None
-    except DataError:  # a store may refuse to say that an object does not exist
+    except Refused:  # a store may refuse to say that an object does not exist
         return None
     lines = storage.read(path).decode("utf-8-sig", errors="replace").split("\n")
     return [line.strip() for line in lines if line.strip()]
