@@ -1,4 +1,4 @@
-"""Host time per call of a jitted step with 300 leaves."""
+"""Host time per call of a jitted step with 300 leaves, and the memory of loading weights."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import dali_jax_sharding as djs
-from benchmarks import harness
+from benchmarks import harness, weights
 from benchmarks.harness import Result, Setting, Target
 
 LEAVES = 300
@@ -34,15 +34,19 @@ def _nnx_step(model: _Model, batch: jax.Array) -> jax.Array:
     return batch + 1
 
 
+def _distilling_step(student: Any, teacher: Any, batch: jax.Array) -> tuple[Any, jax.Array]:
+    return jax.tree.map(jnp.add, student, teacher), batch + 1
+
+
 def _timer(
-    step: Callable[..., Any], state: Any, batch: jax.Array, calls: int
+    step: Callable[..., Any], state: Any, rest: list[Any], calls: int
 ) -> Callable[[], float]:
     def measure() -> float:
         nonlocal state
         times = []
         for _ in range(calls):
             start = time.perf_counter()
-            result = step(state, batch)
+            result = step(state, *rest)
             times.append(time.perf_counter() - start)
             jax.block_until_ready(result)  # the devices' own time is not the host's
             state = result[0] if isinstance(result, tuple) else state
@@ -54,14 +58,18 @@ def _timer(
 def run(setting: Setting) -> Iterator[Result]:
     sharding = harness.rows_on(4)
     batch = jax.device_put(jnp.ones((64, 8)), sharding)
-    for name, peer, jit, init, step, limit in (
-        ("pytree", "jax.jit", jax.jit, _plain_state, _plain_step, 1.3),
-        ("NNX", "nnx.jit", nnx.jit, _Model, _nnx_step, 1),
+    teacher = djs.init_state(_plain_state, mesh=sharding.mesh)
+    for name, peer, jit, init, step, frozen, limit in (
+        ("pytree", "jax.jit", jax.jit, _plain_state, _plain_step, [], 1.3),
+        ("with a teacher", "jax.jit", jax.jit, _plain_state, _distilling_step, [teacher], 1.3),
+        ("NNX", "nnx.jit", nnx.jit, _Model, _nnx_step, [], 1),
     ):
-        steps = {"jit_step": djs.jit_step(step), peer: jit(step, donate_argnums=0)}
+        update = [True] + [False] * len(frozen)
+        ours = djs.jit_step(step, states=len(update), update=update)
+        steps = {"jit_step": ours, peer: jit(step, donate_argnums=0)}
         calls = 3 if setting.toy else 100
         measures = {
-            who: _timer(jitted, djs.init_state(init, mesh=sharding.mesh), batch, calls)
+            who: _timer(jitted, djs.init_state(init, mesh=sharding.mesh), [*frozen, batch], calls)
             for who, jitted in steps.items()
         }
         yield (
@@ -70,5 +78,11 @@ def run(setting: Setting) -> Iterator[Result]:
             )
         )
         yield Target(
-            f"jit_step's time against {peer}", work.ratios("jit_step", peer), at_most=limit
+            f"jit_step's time against {peer}: {name}", work.ratios("jit_step", peer), at_most=limit
         )
+
+    rounds = 1 if setting.toy else min(setting.rounds, 3)
+    for source, peaks in weights.peaks(8 if setting.toy else 128, rounds).items():
+        yield (work := harness.Work(f"Peak memory, weights from {source}", "MiB", peaks))
+        ratios = work.ratios("init_state", "device_put")
+        yield Target(f"init_state's memory against device_put: {source}", ratios, at_most=1.3)

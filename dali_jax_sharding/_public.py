@@ -18,6 +18,7 @@ from dali_jax_sharding.iteration.iterator import ShardedIterator as ShardedItera
 from dali_jax_sharding.placement.padding import pad_to as pad_to
 from dali_jax_sharding.placement.resizing import resize_to as resize_to
 from dali_jax_sharding.train.constraints import constrain as constrain
+from dali_jax_sharding.train.describe import describe_state as describe_state
 from dali_jax_sharding.train.init import init_state as init_state
 from dali_jax_sharding.train.loops import masked_mean as masked_mean
 from dali_jax_sharding.train.loops import microbatches as microbatches
@@ -26,6 +27,6 @@ from dali_jax_sharding.train.pmap import from_pmap as from_pmap
 from dali_jax_sharding.train.pmap import replicate as replicate
 from dali_jax_sharding.train.pmap import to_pmap as to_pmap
 from dali_jax_sharding.train.pmap import unreplicate as unreplicate
-from dali_jax_sharding.train.shardings import fsdp as fsdp
+from dali_jax_sharding.train.rules import fsdp as fsdp
 from dali_jax_sharding.train.shardings import state_shardings as state_shardings
 from dali_jax_sharding.train.step.wrapper import jit_step as jit_step

@@ -1,7 +1,9 @@
 """Saves an iterator with the model, as one item of an Orbax checkpoint. Needs the `orbax` extra."""
 
+import asyncio
 import dataclasses
 import json
+from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 import jax
@@ -38,16 +40,59 @@ class _IteratorHandler(ocp.AsyncCheckpointHandler):
     def restore(
         self, directory: "Path", args: "IteratorRestore | None" = None
     ) -> ShardedIterator | list[State]:
-        try:
-            states = [json.loads(path.read_text()) for path in directory.glob("process_*.json")]
-        except ValueError as error:
-            raise ValueError(f"an iterator state in {directory} is damaged: {error}") from error
-        if not states:
-            raise ValueError(f"{directory} holds no iterator state; check the item's name")
-        if args is None or args.iterator is None:
-            return states
-        args.iterator.set_state(states)
-        return args.iterator
+        return _restore(directory, args)
+
+
+class _IteratorHandlerV1:
+    """The same item, for Orbax's `v1` interface. Checkpoints store this class's name and module.
+
+    Orbax awaits each method at once, and what it returns in the background.
+    """
+
+    async def save(
+        self, directory: "ocp.v1.path.PathAwaitingCreation", item: "IteratorSave"
+    ) -> Awaitable[None]:
+        state = item.iterator.get_state()  # taken now, since training goes on during the write
+
+        async def write() -> None:
+            await asyncio.to_thread(_write, await directory.await_creation(), state)
+
+        return write()
+
+    async def load(
+        self, directory: "Path", item: "IteratorRestore | None" = None
+    ) -> Awaitable[ShardedIterator | list[State]]:
+        # Not in the background, since all processes must restore their iterators in one order.
+        restored = _restore(directory, item)
+        return asyncio.sleep(0, restored)
+
+    async def metadata(self, directory: "Path") -> None:
+        return None
+
+    def is_handleable(self, item: object) -> bool:
+        return isinstance(item, IteratorSave)
+
+    def is_abstract_handleable(self, item: object) -> bool:
+        return isinstance(item, IteratorRestore)
+
+
+# The second name lets this interface read the items that the older one wrote.
+ocp.v1.handlers.register_handler(
+    _IteratorHandlerV1, secondary_typestrs=[_IteratorHandler.typestr()]
+)
+
+
+def _restore(directory: "Path", args: "IteratorRestore | None") -> ShardedIterator | list[State]:
+    try:
+        states = [json.loads(path.read_text()) for path in directory.glob("process_*.json")]
+    except ValueError as error:
+        raise ValueError(f"an iterator state in {directory} is damaged: {error}") from error
+    if not states:
+        raise ValueError(f"{directory} holds no iterator state; check the item's name")
+    if args is None or args.iterator is None:
+        return states
+    args.iterator.set_state(states)
+    return args.iterator
 
 
 def _write(directory: "Path", state: State) -> None:
@@ -58,6 +103,8 @@ def _write(directory: "Path", state: State) -> None:
 @dataclasses.dataclass
 class IteratorSave(ocp.args.CheckpointArgs):
     """Saves the position that `iterator` has when `save` is called.
+
+    It is an item of a `Composite`, or a checkpointable of Orbax's `v1` interface.
 
     Example:
         >>> import os

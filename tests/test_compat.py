@@ -47,6 +47,23 @@ def test_is_tracer():
     assert not compat.is_tracer(jax.device_put(X))
 
 
+def test_is_tracing():
+    seen = []
+    jax.eval_shape(lambda: seen.append(compat.is_tracing()))
+    assert seen == [True] and not compat.is_tracing()
+
+
+def test_a_program_is_traced_pruned_and_run():
+    shapes = [jax.ShapeDtypeStruct((4,), "float32")] * 2
+    program, captured = compat.trace_program(lambda a, b: [jax.jit(jnp.sin)(a), X + b], shapes)
+    np.testing.assert_array_equal(captured, [X])
+    first, *others = map(compat.called_program, program.eqns)
+    assert first.eqns[0].primitive.name == "sin" and set(others) == {None}
+    pruned, needed = compat.prune_program(program, [False, True])
+    assert needed == [True, False, True]
+    np.testing.assert_array_equal(compat.run_program(pruned, X, X[0]), [X + X[0]])
+
+
 def test_a_sharding_type_error_is_recognised():
     grid = mesh(4, 2, kind=AxisType.Explicit)
     a, b = (jax.device_put(X, NamedSharding(grid, P(axis))) for axis in grid.axis_names)

@@ -6,18 +6,20 @@ test for each name here, so a release that changes one fails there first.
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import jax
-from jax._src import distributed
+from jax._src import core, distributed
 from jax._src import mesh as mesh_lib
+from jax._src.interpreters import partial_eval
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 # jaxlib's classes have no stubs that hold across releases. These aliases still tell the reader
 # what is meant.
 Device = Any
 TreeDef = Any
+Jaxpr = Any  # a traced program; newer releases merge this class with `ClosedJaxpr`
 
 
 def _first(*candidates: str) -> Any:
@@ -48,6 +50,35 @@ def x64_enabled() -> bool:
 def is_tracer(value: object) -> bool:
     """Says whether a value stands for an array inside `jit`, `grad` or another transform."""
     return isinstance(value, jax.core.Tracer)
+
+
+def is_tracing() -> bool:
+    """Says whether this thread is inside `jit`, `eval_shape` or another transform."""
+    return not core.trace_state_clean()
+
+
+def trace_program(fn: Callable[..., Any], shapes: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
+    """Traces `fn(*shapes)`, and returns the program and the arrays that `fn` closes over.
+
+    The program takes those arrays as its first arguments.
+    """
+    closed = jax.make_jaxpr(fn)(*shapes)
+    return partial_eval.convert_constvars_jaxpr(closed.jaxpr), list(closed.consts)
+
+
+def prune_program(program: Jaxpr, wanted: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
+    """Cuts a program down to the `wanted` results, and says which arguments it still takes."""
+    return partial_eval.dce_jaxpr(program, list(wanted))
+
+
+def run_program(program: Jaxpr, *arguments: Any) -> list[jax.Array]:
+    return core.eval_jaxpr(program, [], *arguments)
+
+
+def called_program(equation: Any) -> Jaxpr | None:
+    """Returns the program of a nested `jit`, or None if the equation is another operation."""
+    is_call = equation.primitive.name in ("jit", "pjit")  # the second is JAX 0.6's name
+    return equation.params["jaxpr"].jaxpr if is_call else None
 
 
 def is_sharding_type_error(error: BaseException) -> bool:

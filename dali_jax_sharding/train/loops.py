@@ -1,6 +1,6 @@
 """Loops and reductions that keep sharded data where it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -88,17 +88,31 @@ def microbatches(batch: PyTree, k: int) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(batch), parts)
 
 
-def masked_mean(values: ArrayLike, mask: ArrayLike) -> jax.Array:
+def masked_mean(
+    values: ArrayLike, mask: ArrayLike, *, axis_name: str | Sequence[str] | None = None
+) -> jax.Array:
     """Averages the elements of `values` in the rows where `mask` is true; 0 if there are none.
 
     Masked values may be NaN, and their gradient is zero. The shape of `mask` must be the leading
     axes of `values`: `(B,)` against `(B, 1)` never becomes `(B, B)`.
+
+    Args:
+        values: what to average, such as each row's loss.
+        mask: a flag for each row, or for each token.
+        axis_name: under `pmap` or `shard_map`, the axis or axes to average over as well. Every
+            device then gets the mean of the whole batch, and `pmean` of the gradients is its
+            gradient. A `pmean` of each device's own mean would be wrong on a padded batch, where
+            the devices have different numbers of valid rows.
 
     Example:
         >>> import numpy as np, dali_jax_sharding as djs
         >>> losses, valid = np.array([1.0, 2.0, np.nan]), np.array([True, True, False])
         >>> float(djs.masked_mean(losses, valid))
         1.5
+        >>> import jax
+        >>> mean = jax.pmap(lambda x, flags: djs.masked_mean(x, flags, axis_name="i"), "i")
+        >>> mean(losses[:, None], valid[:, None]).tolist()  # the third device has only padding
+        [1.5, 1.5, 1.5]
     """
     values, mask = jnp.asarray(values), jnp.asarray(mask)
     if mask.shape != values.shape[: mask.ndim]:
@@ -114,5 +128,8 @@ def masked_mean(values: ArrayLike, mask: ArrayLike) -> jax.Array:
     # Multiplying by the mask would keep a NaN, so the masked values are replaced.
     total = jnp.where(flags, values, jnp.zeros((), values.dtype)).sum(dtype=wide)
     count = flags.sum().astype(wide) * (values.size // max(mask.size, 1))
+    if axis_name is not None:
+        axes = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+        total, count = jax.lax.psum(total, axes), jax.lax.psum(count, axes)
     mean = total / jnp.maximum(count, 1)
     return mean.astype(values.dtype) if jnp.issubdtype(values.dtype, jnp.inexact) else mean

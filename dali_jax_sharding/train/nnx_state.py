@@ -24,6 +24,16 @@ def holds_nnx(tree: PyTree) -> bool:
     return any(map(frameworks.is_nnx_object, jax.tree.leaves(tree, frameworks.is_nnx_object)))
 
 
+def refuse_untested(tree: PyTree) -> None:
+    """Raises an `ImportError` for objects of a Flax that is too old, which are not pytrees."""
+    holds_nnx(tree)  # it looks at every node, and raises for those
+
+
+def positions_in(states: Sequence[PyTree]) -> list[int]:
+    """Lists the positions of the states that hold NNX objects."""
+    return [i for i, state in enumerate(states) if holds_nnx(state)]
+
+
 def split(
     states: Sequence[PyTree], nnx_positions: Sequence[int]
 ) -> tuple[GraphDef | None, tuple[PyTree, ...]]:
@@ -42,16 +52,6 @@ def merge(
         return tuple(pure)
     objects = frameworks.merge_nnx(graph, [pure[i] for i in nnx_positions])
     return replace(pure, nnx_positions, objects)
-
-
-def update(
-    states: Sequence[PyTree],
-    pure: Sequence[PyTree],
-    new: Sequence[PyTree],
-    nnx_positions: Sequence[int],
-) -> None:
-    """Writes the pure states `new` into the NNX objects of `states`, which split into `pure`."""
-    frameworks.update_nnx(*([one[i] for i in nnx_positions] for one in (states, pure, new)))
 
 
 def replace(

@@ -1,156 +1,27 @@
-"""`state_shardings` and `fsdp`: which sharding each leaf of a state gets."""
+"""`state_shardings`: which sharding each leaf of a state gets."""
 
-import dataclasses
-import itertools
-import math
-import re
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from dali_jax_sharding._util import arguments
-from dali_jax_sharding.train import frameworks, trees
-from dali_jax_sharding.train.trees import Keys, PyTree
+from dali_jax_sharding.train import frameworks, moments, nnx_state, specs, trees
+from dali_jax_sharding.train.moments import Leaf, ParameterIndex
+from dali_jax_sharding.train.rules import Fsdp, PathRule, Rule, parse_rules
+from dali_jax_sharding.train.trees import PyTree
 
 
-@dataclasses.dataclass(frozen=True)
-class Fsdp:
-    """The rule that `fsdp` returns."""
+class Inheritance(NamedTuple):
+    """Says that a leaf is made from a sharded array.
 
-    axis: str | tuple[str, ...]
-    min_size: int
-
-    def spec(
-        self, names: Sequence[str], shape: tuple[int, ...], mesh: Mesh
-    ) -> PartitionSpec | None:
-        """Returns the spec for a leaf with these paths and this shape, or None for no match."""
-        parts = _parts(self.axis, mesh, f"fsdp({self.axis!r})")
-        fitting = [i for i, length in enumerate(shape) if length % parts == 0]
-        if math.prod(shape) < self.min_size or not fitting:
-            return None
-        longest = max(fitting, key=shape.__getitem__)
-        return PartitionSpec(*(self.axis if i == longest else None for i in range(len(shape))))
-
-
-def fsdp(axis: str | Sequence[str], *, min_size: int = 2**14) -> Fsdp:
-    """Makes a rule that shards each large leaf, for fully sharded data parallelism.
-
-    A leaf is split along the longest of its dimensions that the mesh axis divides evenly. A leaf
-    with no such dimension does not match, and is left to later rules.
-
-    Args:
-        axis: the mesh axis to shard over, or several.
-        min_size: leaves with fewer elements do not match.
-
-    Example:
-        >>> import jax, numpy as np, dali_jax_sharding as djs
-        >>> from jax.sharding import Mesh, PartitionSpec as P
-        >>> mesh = Mesh(jax.devices()[:4], ("data",))
-        >>> params = {"w": np.zeros((64, 512)), "b": np.zeros(512)}
-        >>> shardings = djs.state_shardings(params, mesh, [djs.fsdp("data")])
-        >>> shardings["w"].spec == P(None, "data"), shardings["b"].spec == P()
-        (True, True)
-    """
-    names = axis if isinstance(axis, str) else tuple(axis)
-    return Fsdp(names, arguments.integer("min_size", min_size, least=0))
-
-
-@dataclasses.dataclass(frozen=True)
-class _PathRule:
-    """A `(regex, PartitionSpec)` rule, with the same method as `Fsdp`."""
-
-    pattern: re.Pattern[str]
-    given: PartitionSpec
-
-    def spec(
-        self, names: Sequence[str], shape: tuple[int, ...], mesh: Mesh
-    ) -> PartitionSpec | None:
-        return self.given if any(map(self.pattern.search, names)) else None
-
-    def __repr__(self) -> str:
-        return f"({self.pattern.pattern!r}, {self.given})"
-
-
-Rule = Fsdp | tuple[str | re.Pattern[str], PartitionSpec]
-
-
-def _parse_rules(rules: Iterable[Rule] | Fsdp) -> list[Fsdp | _PathRule]:
-    checked: list[Fsdp | _PathRule] = []
-    for rule in [rules] if isinstance(rules, Fsdp) else rules:
-        match rule:
-            case Fsdp():
-                checked.append(rule)
-            case (str() | re.Pattern() as pattern, PartitionSpec() as spec):
-                try:
-                    checked.append(_PathRule(re.compile(pattern), spec))
-                except re.error as error:
-                    raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
-            case _:
-                raise TypeError(
-                    f"rules must be a list of fsdp(axis) and (path regex, PartitionSpec), got "
-                    f"{rule!r} in it; logical axis names go in flax.linen.logical_axis_rules"
-                )
-    return checked
-
-
-@dataclasses.dataclass(frozen=True)
-class _Leaf:
-    """What decides the sharding of one leaf. The shape is `()` if it is not an array."""
-
-    keys: Keys
-    shape: tuple[int, ...]
-    annotation: PartitionSpec | None
-    in_optimizer: bool
-
-
-class _ParameterIndex:
-    """Finds the parameter that a leaf of an optimizer's state belongs to.
-
-    Optax records no such link. But its moments are trees like the parameters, so their paths end
-    alike: `opt/0/mu/dense/kernel` belongs to `params/dense/kernel`.
+    `spec` is that array's, for this leaf and this mesh. It is None if it cannot be carried over,
+    as after a `reshape`.
     """
 
-    def __init__(self, leaves: Sequence[_Leaf]) -> None:
-        self._by_ending: dict[Keys, list[_Leaf]] = {}
-        for leaf in leaves:
-            # Each leaf is listed under every ending of its path. The empty ending is for a state
-            # such as `(array, opt_state)`, whose parameter has no key in common with its moments.
-            for start in range(len(leaf.keys) + (len(leaf.keys) == 1 or leaf.in_optimizer)):
-                if leaf.shape:
-                    self._by_ending.setdefault(leaf.keys[start:], []).append(leaf)
-
-    def owner(self, leaf: _Leaf) -> _Leaf | None:
-        """Returns the parameter that has the longest ending in common with `leaf`, or None."""
-        for start in range(len(leaf.keys) + 1):
-            alike = self._by_ending.get(leaf.keys[start:], [])
-            if found := [one for one in alike if not one.in_optimizer]:
-                break
-        else:
-            return None
-
-        # Several may end alike, such as a model and its moving average. Prefer one of the same
-        # shape, then the nearest in the tree, then one under "params", then the shortest path.
-        def distance(one: _Leaf) -> tuple[bool, int, bool, int]:
-            shared = _shared_keys(one, leaf)
-            return one.shape != leaf.shape, -shared, "params" not in one.keys, len(one.keys)
-
-        nearest = min(map(distance, found))
-        tied = [one for one in found if distance(one) == nearest]
-        # A tie remains for a GAN's `(generator, critic, generator_opt, critic_opt)`. If there are
-        # as many optimizers as models, the first goes with the first, and so on.
-        depth = _shared_keys(tied[0], leaf) + 1
-        optimizers = list(dict.fromkeys(one.keys[:depth] for one in alike if one.in_optimizer))
-        paired = len(optimizers) == len(tied) and leaf.keys[:depth] in optimizers
-        return tied[optimizers.index(leaf.keys[:depth]) if paired else 0]
-
-
-def _shared_keys(one: _Leaf, other: _Leaf) -> int:
-    """Counts the keys that two paths have in common at their start."""
-    pairs = zip(one.keys, other.keys, strict=False)
-    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    spec: PartitionSpec | None
 
 
 def state_shardings(state: PyTree, mesh: Mesh, rules: Iterable[Rule] = ()) -> PyTree:
@@ -179,37 +50,31 @@ def state_shardings(state: PyTree, mesh: Mesh, rules: Iterable[Rule] = ()) -> Py
 
 
 def leaf_shardings(
-    state: PyTree, mesh: Mesh, rules: Iterable[Rule], given: PyTree = ()
+    state: PyTree,
+    mesh: Mesh,
+    rules: Iterable[Rule],
+    given: PyTree = (),
+    inheritances: Sequence[Inheritance | None] | None = None,
 ) -> list[NamedSharding | None]:
     """Lists `state_shardings` in the order of the leaves.
 
     `given` holds the arguments of `init_state`. With `init_state(optimizer.init, params)`, the
     parameters are there and not in `state`, and their moments must still follow them.
+
+    `inheritances` has an entry for each leaf. It counts where no annotation or rule applies.
     """
     require_mesh(mesh)
-    checked = _parse_rules(rules)
-    named = trees.named_leaves(state)
-    boxes = trees.nodes_above(state, frameworks.is_box)
-    optimizers = trees.nodes_above(state, frameworks.is_optimizer_state)
-    leaves = [
-        _Leaf(
-            keys,
-            np.shape(value) if trees.is_array(value) else (),
-            None if box is None else frameworks.annotation(box, mesh.axis_names),
-            optimizer is not None,
-        )
-        for (keys, value), box, optimizer in zip(named, boxes, optimizers, strict=True)
-    ]
-    # The spec that a given array already has counts as its annotation.
-    outside = [
-        _Leaf(keys, value.shape, value.sharding.spec, False)
-        for keys, value in trees.named_leaves(given)
-        if getattr(getattr(value, "sharding", None), "mesh", None) == mesh
-    ]
-    own, others = _ParameterIndex(leaves), _ParameterIndex(outside)
-    matched: set[int] = set()
+    nnx_state.refuse_untested(state)
+    checked = parse_rules(rules, mesh)
+    values = jax.tree.leaves(state)
+    inheritances = inheritances or [None] * len(values)
+    leaves = _describe_leaves(state, mesh, inheritances)
+    own, others = ParameterIndex(leaves), ParameterIndex(_given_parameters(given, mesh))
+    unmatched = list(checked)
+    undivided: dict[Fsdp, list[Leaf]] = {}
+    gathered: list[Leaf] = []
     shardings: list[NamedSharding | None] = []
-    for leaf, (_, value) in zip(leaves, named, strict=True):
+    for leaf, value, inheritance in zip(leaves, values, inheritances, strict=True):
         if not trees.is_traceable(value):
             shardings.append(None)
             continue
@@ -217,20 +82,31 @@ def leaf_shardings(
         # A rule that names a parameter matches its moments too. Every rule is tried, even after
         # one has matched, so that a rule which is only overridden gives no warning.
         names = [trees.join(one.keys) for one in (leaf, owner) if one]
-        by_rule = [rule.spec(names, leaf.shape, mesh) for rule in checked]
-        matched.update(i for i, spec in enumerate(by_rule) if spec is not None)
-        choices = [leaf.annotation, owner.annotation if owner else None, *by_rule]
-        spec = next((choice for choice in choices if choice is not None), PartitionSpec())
-        if not leaf.shape or (leaf.in_optimizer and _is_statistic(leaf, owner, spec)):
-            spec = PartitionSpec()
-        _check_fit(names[0], leaf.shape, spec, mesh)
-        shardings.append(NamedSharding(mesh, spec))
-    for i, rule in enumerate(checked):
-        if i not in matched:
-            examples = [f"{trees.join(leaf.keys)} {leaf.shape}" for leaf in leaves if leaf.shape]
-            warnings.warn(
-                f"the rule {rule} matches no leaf; the leaves include {examples[:3]}", stacklevel=3
-            )
+        matching = [rule for rule in checked if rule.matches(names, leaf.shape)]
+        unmatched = [rule for rule in unmatched if rule not in matching]
+        spec, failed = _choose(leaf, owner, matching, mesh)
+        if failed and not owner:  # naming the parameter is enough
+            undivided.setdefault(failed, []).append(leaf)
+        if spec is None and inheritance:
+            gathered.append(leaf)
+        shardings.append(NamedSharding(mesh, PartitionSpec() if spec is None else spec))
+
+    problems = [
+        f"the rule {rule} matches no leaf; the leaves include {_examples(leaves)}"
+        for rule in unmatched
+    ]
+    problems += [
+        f"{rule} leaves {_examples(whole)} whole along that axis, since no dimension divides "
+        f"into {specs.count_parts(rule.axis, mesh)} parts; pad a dimension, or add a rule for it"
+        for rule, whole in undivided.items()
+    ]
+    if gathered:
+        problems.append(
+            f"{_examples(gathered)} will be replicated, though made from sharded arrays: their "
+            "sharding does not carry over to this shape and mesh; add a rule for them"
+        )
+    for problem in problems:
+        warnings.warn(problem, stacklevel=3)
     return shardings
 
 
@@ -239,33 +115,74 @@ def require_mesh(mesh: object) -> None:
         raise TypeError(f"mesh must be a jax.sharding.Mesh, got {mesh!r:.80}")
 
 
-def _is_statistic(leaf: _Leaf, owner: _Leaf | None, spec: PartitionSpec) -> bool:
-    """Says whether an optimizer's leaf has another shape than its parameter, so `spec` is not its.
-
-    Adafactor keeps a row and a column of statistics for a matrix, and a `(1,)` placeholder for what
-    it does not use. Without the parameter to compare with, these are recognised by their shapes.
-    """
-    if owner:
-        return owner.shape != leaf.shape
-    return len(spec) > len(leaf.shape) or leaf.shape == (1,)
-
-
-def _parts(entry: str | tuple[str, ...] | None, mesh: Mesh, who: str) -> int:
-    """Counts the parts that one entry of a spec cuts a dimension into. `who` is for errors."""
-    axes = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-    for axis in axes:
-        if axis not in mesh.shape:
-            raise ValueError(
-                f"{who} names the axis {axis!r}, but the mesh has {mesh.axis_names}; map a "
-                "logical name to a mesh axis with flax.linen.logical_axis_rules"
-            )
-    return math.prod(mesh.shape[axis] for axis in axes)
-
-
-def _check_fit(name: str, shape: tuple[int, ...], spec: PartitionSpec, mesh: Mesh) -> None:
-    parts = [_parts(entry, mesh, f"the spec of {name!r}") for entry in spec]
-    if len(parts) > len(shape) or any(n % p for n, p in zip(shape, parts, strict=False)):
-        raise ValueError(
-            f"{spec} does not divide {name!r} of shape {shape} into {tuple(parts)} parts; give "
-            "that leaf another spec, or change its size"
+def _describe_leaves(
+    state: PyTree, mesh: Mesh, inheritances: Sequence[Inheritance | None]
+) -> list[Leaf]:
+    boxes = trees.nodes_above(state, frameworks.is_box)
+    optimizers = trees.nodes_above(state, frameworks.is_optimizer_state)
+    return [
+        Leaf(
+            keys,
+            np.shape(value) if trees.is_array(value) else (),
+            None if box is None else frameworks.annotation(box, mesh.axis_names),
+            inheritance.spec if inheritance else None,
+            optimizer is not None,
         )
+        for (keys, value), box, optimizer, inheritance in zip(
+            trees.named_leaves(state), boxes, optimizers, inheritances, strict=True
+        )
+    ]
+
+
+def _given_parameters(given: PyTree, mesh: Mesh) -> list[Leaf]:
+    """Lists the arguments that are on a mesh. On one like `mesh`, a spec is like an annotation."""
+    leaves = []
+    for keys, value in trees.named_leaves(given):
+        sharding = getattr(value, "sharding", None)
+        if isinstance(sharding, NamedSharding):
+            settled = sharding.spec if sharding.mesh.shape == mesh.shape else None
+            leaves.append(Leaf(keys, value.shape, settled, specs.spec_on(mesh, value), False))
+    return leaves
+
+
+def _choose(
+    leaf: Leaf, owner: Leaf | None, matching: Sequence[Fsdp | PathRule], mesh: Mesh
+) -> tuple[PartitionSpec | None, Fsdp | None]:
+    """Returns a leaf's spec, or None if nothing gives one; and the `fsdp` that could not divide it.
+
+    `owner` is the parameter of an optimizer's leaf, and `matching` are the rules that match.
+    """
+    family = [one for one in (leaf, owner) if one]
+    annotation = next((one.annotation for one in family if one.annotation is not None), None)
+    inherited = next((one.inherited for one in family if one.inherited is not None), None)
+    if not leaf.shape or (owner and owner.shape != leaf.shape):
+        return PartitionSpec(), None  # a scalar, or one of Adafactor's statistics
+    orphan = leaf.in_optimizer and not owner
+    spec, failed = annotation, None
+    for rule in matching:
+        if isinstance(rule, Fsdp) and rule.combine and spec is None:
+            spec = inherited
+        if spec is None:
+            spec = rule.spec(leaf.shape, mesh)
+            failed = rule if spec is None and isinstance(rule, Fsdp) else None
+            if spec is not None and not specs.used_axes(spec):
+                break  # a rule that replicates the leaf has the last word
+        elif isinstance(rule, Fsdp) and rule.combine:
+            if orphan and moments.is_statistic(leaf, spec):
+                break
+            specs.require_fit(trees.join(leaf.keys), leaf.shape, spec, mesh)
+            combined = specs.add_axes(spec, rule.axis, leaf.shape, mesh)
+            spec, failed = (spec, rule) if combined is None else (combined, failed)
+    if spec is None and inherited is not None:
+        spec, failed = inherited, None
+    if spec is not None:
+        if orphan and moments.is_statistic(leaf, spec):
+            return PartitionSpec(), None
+        specs.require_fit(trees.join(leaf.keys), leaf.shape, spec, mesh)
+    return spec, failed
+
+
+def _examples(leaves: Sequence[Leaf]) -> str:
+    """Names the first few arrays, for a warning."""
+    named = [f"{trees.join(leaf.keys)!r} {leaf.shape}" for leaf in leaves if leaf.shape]
+    return ", ".join(named[:3]) + (f" and {len(named) - 3} more" if named[3:] else "")

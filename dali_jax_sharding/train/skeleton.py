@@ -47,6 +47,14 @@ class Skeleton:
         )
         return cls(treedef, static)
 
+    @property
+    def array_count(self) -> int:
+        return self.treedef.num_leaves - len(self.static)
+
+    def has_static_values(self, leaves: Sequence[object]) -> bool:
+        """Says whether the leaves of a tree of this structure include the same static ones."""
+        return all(leaves[i] is value or leaves[i] == value for i, value in self.static)
+
     def select(self, per_leaf: list[_Entry]) -> list[_Entry]:
         """Takes the arrays' entries from a list that has one for each leaf of the tree."""
         if not self.static:

@@ -148,6 +148,12 @@ def test_state_of_an_old_nnx_is_refused_with_the_tested_versions(old_nnx, name):
         lambda: step({"nested": node}, 0),
         lambda: step(0, node),
         lambda: djs.init_state(lambda: node, mesh=mesh(2)),
+        lambda: djs.init_state(lambda given: 0, node, mesh=mesh(2)),
+        lambda: djs.state_shardings(node, mesh(2)),
+        lambda: djs.state_shardings({"nested": node}, mesh(2)),
+        lambda: djs.describe_state(node),
+        lambda: djs.constrain(node, P()),
+        lambda: djs.replicate(node),
     ):
         with pytest.raises(ImportError, match=rf"NNX {name}.*Flax 0\.10\.7.*0\.11\.2 to 0\.12"):
             use()

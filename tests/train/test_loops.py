@@ -196,3 +196,34 @@ def test_masked_mean():
             djs.masked_mean(values[:, 0], wrong)
     with pytest.raises(TypeError, match="boolean"):
         djs.masked_mean(values, np.float32([0.5, 0, 1]))
+
+
+@pytest.mark.parametrize("form", ["pmap", "shard_map", "unchecked shard_map", "two axes"])
+def test_the_mean_over_devices_equals_that_of_the_whole_batch(form):
+    """Of eight devices with 32 rows each, the seventh has 5 valid rows and the last has none."""
+    x = np.random.default_rng(0).normal(size=(197, 4)).astype(np.float32)
+    w, axes = np.float32([1, -2, 3, 0.5]), ("data", "model") if form == "two axes" else "data"
+
+    def step(w, batch, axis_name=axes):
+        def loss(w):
+            return djs.masked_mean((batch["x"] @ w) ** 2, batch["valid"], axis_name=axis_name)
+
+        value, grad = jax.value_and_grad(loss)(w)
+        return value, grad if axis_name is None else jax.lax.pmean(grad, axis_name)
+
+    grid = mesh(4, 2) if form == "two axes" else mesh(8)
+    with djs.load({"x": x}, batch_size=256, sharding=NamedSharding(grid, P(axes))) as batches:
+        batch = next(batches)
+    if form == "pmap":
+        got = djs.unreplicate(jax.pmap(step, "data")(djs.replicate(w), djs.to_pmap(batch)))
+    else:
+        options = {"in_specs": (P(), P(axes)), "out_specs": P(), "check_vma": "unch" not in form}
+        got = jax.jit(jax.shard_map(step, mesh=grid, **options))(w, batch)
+    for loss, grad in (got, jax.jit(lambda w, batch: step(w, batch, None))(w, batch)):
+        np.testing.assert_allclose(loss, np.mean((x @ w) ** 2), rtol=1e-5)
+        np.testing.assert_allclose(grad, 2 * x.T @ (x @ w) / len(x), rtol=1e-4)
+
+
+def test_the_mean_over_devices_with_no_valid_row():
+    mean = jax.pmap(lambda x, mask: djs.masked_mean(x, mask, axis_name=["i"]), "i")
+    assert mean(np.full((2, 3), np.nan), np.zeros((2, 3), bool)).tolist() == [0, 0]

@@ -24,6 +24,7 @@ def specs(state, *rules):
     return jax.tree.map(lambda sharding: sharding.spec, djs.state_shardings(state, GRID, rules))
 
 
+@pytest.mark.filterwarnings("ignore:fsdp.*'odd'")
 def test_the_first_matching_rule_wins():
     shapes = {"a": (8, 64), "b": (64, 66), "odd": (33, 33), "small": (8,), "scalar": ()}
     state = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes.items()}

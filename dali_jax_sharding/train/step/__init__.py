@@ -10,6 +10,7 @@ One call of a step passes through these files, in order:
     specialization.py   on the first call of a kind, builds the jitted function
     placing.py          finds the mesh, and puts unplaced state on it
     donation.py         copies any buffer that it would be unsafe to donate
+    writes.py           reports a write to a frozen state
     results.py          finds the new state among the step's results, and puts it back
 
 Work that is the same for many calls belongs in a `Specialization`. The rest is paid on every step,

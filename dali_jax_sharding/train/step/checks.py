@@ -37,5 +37,5 @@ def check_arguments(
             if not trees.is_traceable(leaf):
                 raise TypeError(
                     f"{trees.join((signature.name(slot), *keys))!r} is {leaf!r:.60}, not an "
-                    "array; make the argument static, or a state that the step returns unchanged"
+                    "array; make the argument static, or a state that is frozen with update="
                 )

@@ -1,6 +1,7 @@
 """What happens on every call of a step: find its specialization, donate safely, and run it."""
 
 import dataclasses
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -33,7 +34,8 @@ class PreparedCall:
         specialization: the one that fits these arguments.
         states: the states as the caller gave them.
         pure: the states after the split. It has the NNX objects' own variables, to write to.
-        arrays: the states' arrays, all placed.
+        updated: the arrays of the states that the step updates, all placed.
+        frozen: those of the other states.
         donated: the other arguments that are donated.
         kept: the other arguments that are neither donated nor static.
     """
@@ -41,14 +43,15 @@ class PreparedCall:
     specialization: Specialization
     states: tuple[PyTree, ...]
     pure: tuple[PyTree, ...]
-    arrays: list[Any]
+    updated: list[Any]
+    frozen: list[Any]
     donated: list[PyTree]
     kept: list[PyTree]
 
     def pass_to(self, function: Callable[..., _Output]) -> _Output:
         """Calls the jitted function, its `lower`, or its executable, with these arguments."""
         try:
-            return function(self.arrays, self.donated, self.kept)
+            return function(self.updated, self.frozen, self.donated, self.kept)
         except Exception as error:
             # `jax.make_mesh` gives Explicit axes in newer releases, so a user may not have asked.
             if compat.is_sharding_type_error(error):
@@ -66,6 +69,9 @@ class Dispatcher:
     def __init__(self, options: StepOptions) -> None:
         self._options = options
         self._splits = SplitCache()
+        # A variable that NNX objects share belongs to the first that is split. The frozen states go
+        # first, so that whatever they hold is frozen.
+        self._split_order = sorted(range(len(options.update)), key=options.update.__getitem__)
         self._specializations: dict[Hashable, list[Specialization]] = {}
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PreparedCall:
@@ -79,7 +85,7 @@ class Dispatcher:
             others_treedef,
             _leaf_keys(other_leaves, by_value=False),
         )
-        nnx_positions = [i for i, one in enumerate(states) if frameworks.is_updated_in_place(one)]
+        nnx_positions = [i for i in self._split_order if frameworks.is_updated_in_place(states[i])]
         graph, pure = self._splits.split(states, nnx_positions)
         placed = pure
         # Most calls go through this loop once. It starts again when it finds NNX objects inside a
@@ -88,14 +94,14 @@ class Dispatcher:
             leaves, treedef = jax.tree.flatten(placed)
             leaf_keys = _leaf_keys(leaves, by_value=True)
             key = (others_key, tuple(nnx_positions), treedef, leaf_keys, compat.context_mesh())
-            specialization = self._find(key, graph)
+            specialization = self._find(key, graph, leaves)
             if specialization is None:
                 # These checks visit every node, so they wait for a miss. Arguments that they
                 # would catch are never cached, and so always miss.
                 if any(map(compat.is_tracer, leaves + other_leaves)):
                     raise InsideTransformError("a step cannot be lowered inside a JAX transform")
-                if nested := [i for i, state in enumerate(placed) if nnx_state.holds_nnx(state)]:
-                    nnx_positions = sorted(nnx_positions + nested)
+                if nested := nnx_state.positions_in(placed):
+                    nnx_positions = [i for i in self._split_order if i in nnx_positions + nested]
                     graph, pure = self._splits.split(states, nnx_positions)
                     placed = pure
                     continue
@@ -104,27 +110,34 @@ class Dispatcher:
                 self._add(key, specialization)
             arrays = specialization.skeleton.select(leaves)
             if not specialization.placements:
+                updated, frozen = specialization.separate(arrays)
                 return PreparedCall(
-                    specialization, states, pure, arrays, others.donated, others.kept
+                    specialization, states, pure, updated, frozen, others.donated, others.kept
                 )
             placed = specialization.skeleton.fill(placing.place(arrays, specialization.placements))
 
     def run(self, executable: Callable[..., Any], call: PreparedCall) -> PyTree:
         """Runs the specialization's jitted function, or an executable compiled from it."""
         donate = self._options.donate
+        frozen = list(itertools.compress(call.frozen, call.specialization.frozen_on_devices))
         # Comparing buffers is slow. A training loop avoids it: its state is an earlier step's
         # output, and its batch has other shapes than the state.
         if call.donated or (
             donate
-            and (call.specialization.may_share_buffers or not donation.is_step_output(call.arrays))
+            and (
+                call.specialization.may_share_buffers
+                or not donation.are_known_distinct(call.updated, frozen)
+            )
         ):
             self._copy_shared_buffers(call)
         new_arrays, result = call.pass_to(executable)
         if donate:
-            donation.record_step_output(new_arrays)
+            donation.record_step_output(new_arrays, frozen)
         return call.specialization.finish(call.states, call.pure, new_arrays, result)
 
-    def _find(self, key: Hashable, graph: GraphDef | None) -> Specialization | None:
+    def _find(
+        self, key: Hashable, graph: GraphDef | None, leaves: list[Any]
+    ) -> Specialization | None:
         try:
             candidates = self._specializations.get(key, ())
         except TypeError as error:
@@ -133,33 +146,39 @@ class Dispatcher:
             ) from None
         # The graph is not in the key, because hashing it is slow. `SplitCache` usually returns
         # the same object as before, and then nothing needs comparing either.
-        return next((one for one in candidates if one.graph is graph or one.graph == graph), None)
+        for one in candidates:
+            # Nor are numbers, since most are traced. Only the skeleton knows which are static.
+            if (one.graph is graph or one.graph == graph) and one.skeleton.has_static_values(
+                leaves
+            ):
+                return one
+        return None
 
     def _add(self, key: Hashable, specialization: Specialization) -> None:
-        if len(self._specializations) >= _MAX_SPECIALIZATIONS:
+        if sum(map(len, list(self._specializations.values()))) >= _MAX_SPECIALIZATIONS:
             self._specializations.clear()
         self._specializations.setdefault(key, []).append(specialization)
 
     def _copy_shared_buffers(self, call: PreparedCall) -> None:
         donate = self._options.donate
-        donated, treedef = jax.tree.flatten((call.arrays if donate else [], call.donated))
-        kept = jax.tree.leaves(([] if donate else call.arrays, call.kept))
+        donated, treedef = jax.tree.flatten((call.updated if donate else [], call.donated))
+        kept = jax.tree.leaves(([] if donate else call.updated, call.frozen, call.kept))
         arrays, call.donated = jax.tree.unflatten(treedef, donation.copy_shared(donated, kept))
         if donate:
-            call.arrays = arrays
+            call.updated = arrays
 
 
 def _leaf_keys(leaves: list[Any], *, by_value: bool) -> tuple[object, ...]:
     """Lists what each leaf adds to the cache key: its sharding or, if it has none, its type.
 
-    With `by_value`, a leaf that is not an array adds its value too. A state needs that, since
-    such a leaf may be static.
+    With `by_value`, a leaf that cannot be traced adds its value too. A state needs that, since
+    such a leaf is static.
     """
     try:
         return tuple(map(_sharding_of, leaves))  # the usual case, with no loop in Python
     except AttributeError:
         return tuple(
             getattr(leaf, "sharding", None)
-            or (type(leaf), leaf if by_value and not trees.is_array(leaf) else None)
+            or (type(leaf), leaf if by_value and not trees.is_traceable(leaf) else None)
             for leaf in leaves
         )

@@ -15,21 +15,39 @@ import jax
 
 from dali_jax_sharding._util.compat import Device
 
-# The outputs of a step are distinct buffers, so a state that comes straight back needs no check.
-# A few are remembered, for loops that alternate between steps. The references are weak, so that
-# a state's memory is freed when the user drops it.
-_recent: collections.deque[list["weakref.ref[jax.Array]"]] = collections.deque(maxlen=8)
+_References = list["weakref.ref[jax.Array]"]
+
+# The outputs of steps are distinct buffers, so a state that comes straight back needs no check.
+# A few are remembered, for loops that alternate between steps, each with the frozen arrays that
+# its step read. The references are weak, so that a state's memory is freed when the user drops it.
+_recent: collections.deque[tuple[_References, _References]] = collections.deque(maxlen=8)
 
 
-def record_step_output(arrays: Sequence[jax.Array]) -> None:
-    _recent.appendleft(list(map(weakref.ref, arrays)))
+def record_step_output(updated: Sequence[jax.Array], frozen: Sequence[Any]) -> None:
+    _recent.appendleft((list(map(weakref.ref, updated)), list(map(weakref.ref, frozen))))
 
 
-def is_step_output(arrays: Sequence[object]) -> bool:
-    """Says whether these are the very arrays that a recent step returned, in the same order."""
-    return any(
-        len(refs) == len(arrays) and all(map(operator.is_, map(operator.call, refs), arrays))
-        for refs in tuple(_recent)  # a copy, since another thread may add to it
+def are_known_distinct(updated: Sequence[object], frozen: Sequence[object]) -> bool:
+    """Says whether it is certain that no array in `updated` shares a buffer with another.
+
+    `updated` must be what a recent step returned. `frozen` must be what that step read, as a
+    teacher is, or what another step returned, as the other half of a GAN is.
+    """
+    recent = tuple(_recent)  # a copy, since another thread may add to it
+    for outputs, read in recent:
+        if _refer_to(outputs, updated):
+            return (
+                not frozen
+                or _refer_to(read, frozen)
+                or any(other is not outputs and _refer_to(other, frozen) for other, _ in recent)
+            )
+    return False
+
+
+def _refer_to(references: _References, arrays: Sequence[object]) -> bool:
+    """Says whether these are references to those very arrays, in the same order."""
+    return len(references) == len(arrays) and all(
+        map(operator.is_, map(operator.call, references), arrays)
     )
 
 

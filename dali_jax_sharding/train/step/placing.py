@@ -8,6 +8,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from dali_jax_sharding._util import compat
+from dali_jax_sharding.train import specs
+from dali_jax_sharding.train.shardings import Inheritance, leaf_shardings
+from dali_jax_sharding.train.trees import PyTree
 
 
 def common_mesh(given: Mesh | None, leaves: Iterable[tuple[str, object]]) -> Mesh | None:
@@ -44,6 +47,13 @@ def is_placed(leaf: object) -> bool:
     if isinstance(sharding, NamedSharding):
         return isinstance(sharding.mesh, Mesh)
     return sharding is not None and len(sharding.device_set) > 1
+
+
+def default_shardings(states: PyTree, mesh: Mesh) -> list[NamedSharding | None]:
+    """Says where each leaf goes if it is unplaced. A moment follows a parameter that is placed."""
+    own = [specs.spec_on(mesh, leaf) for leaf in jax.tree.leaves(states)]
+    inheritances = [None if spec is None else Inheritance(spec) for spec in own]
+    return leaf_shardings(states, mesh, (), inheritances=inheritances)
 
 
 def place(leaves: Sequence[Any], shardings: Sequence[NamedSharding | None]) -> list[Any]:

@@ -1,6 +1,7 @@
 """Finds the new state in what a step returned, and checks that it has the old one's structure."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 
 import jax
@@ -122,3 +123,22 @@ def require_same_structure(name: str, old: PyTree, new: PyTree) -> None:
             raise refuse(keys, f"goes from shape {np.shape(leaf)} to {np.shape(after[keys])}")
     if not _same_structure(old, new):
         raise refuse((), f"goes from {jax.tree.structure(old)} to {jax.tree.structure(new)}")
+
+
+def warn_of_new_dtypes(name: str, old: PyTree, new: PyTree) -> None:
+    """Warns if a step changes the dtype of a leaf. The two states have the same structure."""
+    changes = [
+        f"{trees.join((name, *keys))!r} from {before.dtype} to {jax.typeof(after).dtype}"
+        for (keys, before), after in zip(trees.named_leaves(old), jax.tree.leaves(new), strict=True)
+        if trees.is_array(before)
+        and trees.is_traceable(after)
+        and before.dtype != jax.typeof(after).dtype
+    ]
+    if changes:
+        more = f" and {len(changes) - 3} more" if changes[3:] else ""
+        warnings.warn(
+            f"the step changes the dtype of {', '.join(changes[:3])}{more}, so it compiles again "
+            "and cannot reuse that memory; cast the result with astype, or create the state with "
+            "the new dtype",
+            stacklevel=2,
+        )

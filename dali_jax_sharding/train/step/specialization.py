@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import warnings
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +12,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from dali_jax_sharding._util import compat
 from dali_jax_sharding.train import frameworks, nnx_state, trees
 from dali_jax_sharding.train.frameworks import GraphDef
-from dali_jax_sharding.train.shardings import leaf_shardings
 from dali_jax_sharding.train.skeleton import Skeleton
-from dali_jax_sharding.train.step import donation, placing, results
+from dali_jax_sharding.train.step import donation, placing, results, writes
 from dali_jax_sharding.train.step.signature import OtherArguments, StepSignature, call_with
 from dali_jax_sharding.train.trees import PyTree
 
@@ -23,14 +22,18 @@ ConstrainStates = Callable[[tuple[PyTree, ...]], Sequence[PyTree]]
 
 @dataclasses.dataclass(frozen=True)
 class StepOptions:
-    """The arguments of `jit_step`, checked. `donate` is False whenever `update` is."""
+    """The arguments of `jit_step`, checked.
+
+    `update` has a flag for each state. `donate` is False when all of them are.
+    """
 
     fn: Callable[..., Any]
     signature: StepSignature
     mesh: Mesh | None
-    update: bool
+    update: tuple[bool, ...]
     donate: bool
     constrain: bool | ConstrainStates
+    compiler_options: dict[str, object] | None
 
 
 class Specialization:
@@ -42,12 +45,15 @@ class Specialization:
     Attributes:
         graph: the graph of the states' NNX objects, or None.
         skeleton: the pure states without their arrays.
-        jitted: takes three lists: the states' arrays, the donated arguments and the kept ones. It
-            returns the new states' arrays, and the step's other results.
+        jitted: takes four lists: the arrays of the updated states and of the frozen ones, the
+            donated arguments and the kept ones. It returns the updated states' new arrays, and
+            the step's other results.
         placements: for each of the states' arrays, the sharding that it must first be given, or
             None if it has one. The list is empty when they all do.
         assumptions: what a compiled executable depends on but cannot check, since it is given
             only arrays.
+        frozen_on_devices: for each array of the frozen states, whether it is on devices. A number
+            or a NumPy array is not, and so shares no buffer.
         may_share_buffers: whether an argument besides the states may share a buffer with
             something that is donated, so that every call must look for that.
     """
@@ -63,25 +69,51 @@ class Specialization:
         self._options = options
         self._names = [options.signature.name(i) for i in range(len(pure))]
         self._nnx_positions = nnx_positions
-        self._returned_positions = [i for i in range(len(pure)) if i not in nnx_positions]
+        self._updated = [i for i, update in enumerate(options.update) if update]
+        self._frozen = [i for i, update in enumerate(options.update) if not update]
+        self._written_positions = [i for i in nnx_positions if options.update[i]]
+        self._returned_positions = [i for i in self._updated if i not in nnx_positions]
         self._static = others.static_values()
         self._traced_slots = others.donated_slots + others.kept_slots
         self._returns_nnx_objects = False  # known once the step has been traced
 
         self.graph = graph
         self.skeleton = Skeleton.of(pure)
+        self._skeletons = [Skeleton.of(state) for state in pure]
+        ends = list(itertools.accumulate(one.array_count for one in self._skeletons))
+        self._spans = [slice(*span) for span in itertools.pairwise([0, *ends])]
         self.assumptions = (others.static, self._traced_slots, self.skeleton, graph)
         mesh = placing.common_mesh(options.mesh, self._named_leaves(pure, others))
         arrays = self.skeleton.select(jax.tree.leaves(pure))
         self.placements: list[NamedSharding | None] = []
         if mesh is not None and not all(map(placing.is_placed, arrays)):
-            defaults = self.skeleton.select(leaf_shardings(pure, mesh, ()))
+            defaults = self.skeleton.select(placing.default_shardings(pure, mesh))
             pairs = zip(arrays, defaults, strict=True)
             self.placements = [None if placing.is_placed(x) else default for x, default in pairs]
+        updated, frozen = self.separate(arrays)
+        self.frozen_on_devices = [hasattr(x, "sharding") for x in frozen]
         self.may_share_buffers = bool(others.donated) or donation.could_share(
-            arrays, jax.tree.leaves(others.kept)
+            updated, jax.tree.leaves(others.kept)
         )
-        self.jitted = self._jit(arrays, _mesh_for_tracing(mesh, pure))
+        self.jitted = self._jit(updated, _mesh_for_tracing(mesh, pure))
+
+    def separate(self, arrays: list[Any]) -> tuple[list[Any], list[Any]]:
+        """Sorts the arrays of all states into those of the updated states and of the frozen."""
+        if not self._frozen:
+            return arrays, []
+        updated: list[Any] = []
+        frozen: list[Any] = []
+        for update, span in zip(self._options.update, self._spans, strict=True):
+            (updated if update else frozen).extend(arrays[span])
+        return updated, frozen
+
+    def _fill(self, positions: Sequence[int], arrays: list[Any]) -> dict[int, PyTree]:
+        """Builds the pure states at these positions around their arrays."""
+        states, start = {}, 0
+        for i in positions:
+            end = start + self._skeletons[i].array_count
+            states[i], start = self._skeletons[i].fill(arrays[start:end]), end
+        return states
 
     def _named_leaves(
         self, pure: Sequence[PyTree], others: OtherArguments
@@ -96,73 +128,71 @@ class Specialization:
     def _jit(self, state_arrays: list[Any], mesh: Mesh | None) -> jax.stages.Wrapped:
         options = self._options
         shardings: dict[str, Any] = {}
-        if options.update and options.constrain is True and not self.placements:
+        if self._updated and options.constrain is True and not self.placements:
             # Left to the compiler, replicated parameters would drift to the sharding of their
             # optimizer's moments, and the second step would compile again.
             same = [x.sharding if placing.is_placed(x) else None for x in state_arrays]
             shardings["out_shardings"] = (same, None)
 
         def run(
-            arrays: list[jax.Array], donated: list[PyTree], others: list[PyTree]
+            updated: list[jax.Array],
+            frozen: list[jax.Array],
+            donated: list[PyTree],
+            kept: list[PyTree],
         ) -> tuple[list[jax.Array], PyTree]:
             with compat.use_mesh_in_trace(mesh) if mesh else contextlib.nullcontext():
-                return self._trace(arrays, donated + others)
+                return self._trace(updated, frozen, donated + kept)
 
         run.__name__ = getattr(options.fn, "__name__", "step")  # for profiles and compiler logs
-        return jax.jit(run, donate_argnums=(0, 1) if options.donate else (1,), **shardings)
+        return jax.jit(
+            run,
+            donate_argnums=(0, 2) if options.donate else (2,),
+            compiler_options=options.compiler_options,
+            **shardings,
+        )
 
     def _trace(
-        self, arrays: list[jax.Array], traced: list[PyTree]
+        self, updated: list[jax.Array], frozen: list[jax.Array], traced: list[PyTree]
     ) -> tuple[list[jax.Array], PyTree]:
         """Runs under `jit`: rebuilds the arguments, calls the step, and flattens the new states."""
-        options, nnx_positions = self._options, self._nnx_positions
-        states = nnx_state.merge(self.graph, self.skeleton.fill(arrays), nnx_positions)
+        nnx_positions = self._nnx_positions
+        pure = self._fill(self._updated, updated) | self._fill(self._frozen, frozen)
+        states = nnx_state.merge(self.graph, [pure[i] for i in sorted(pure)], nnx_positions)
         states = self._constrained(states)
         others = {**self._static, **dict(zip(self._traced_slots, traced, strict=True))}
-        on_entry = [] if options.update else self._nnx_leaves(states)
-        result = call_with(options.fn, states, others)
+        on_entry = self._frozen_leaves(states)
+        result = call_with(self._options.fn, states, others)
         if nnx_positions:
             result, found = results.hide_nnx_objects(result, [states[i] for i in nnx_positions])
             self._returns_nnx_objects |= found
-        if not options.update:
-            self._warn_of_lost_writes(states, on_entry)
+        writes.warn_of_changes(on_entry, self._frozen_leaves(states))
+        if not self._updated:
             return [], result
 
         # Built a second time, because the step may have changed the first one's dicts in place.
-        old = self.skeleton.fill(arrays)
+        old = self._fill(self._updated, updated)
         positions = self._returned_positions
         returned, result = results.take_states(
             result, [old[i] for i in positions], [self._names[i] for i in positions]
         )
         states = self._constrained(nnx_state.replace(states, positions, returned))
         graph, new = nnx_state.split(states, nnx_positions)
-        for name, before, after in zip(self._names, old, new, strict=True):
-            results.require_same_structure(name, before, after)
-        if graph != self.graph:
+        for i in self._updated:
+            results.require_same_structure(self._names[i], old[i], new[i])
+            results.warn_of_new_dtypes(self._names[i], old[i], new[i])
+        if self._written_positions and graph != self.graph:
             raise ValueError(
                 "the step changes an attribute of an NNX object that is not a variable, as "
                 "train() and eval() do; make that change outside the step"
             )
-        return self.skeleton.select(jax.tree.leaves(new)), result
+        arrays = [self._skeletons[i].select(jax.tree.leaves(new[i])) for i in self._updated]
+        return list(itertools.chain.from_iterable(arrays)), result
 
-    def _nnx_leaves(self, states: Sequence[PyTree]) -> list[tuple[trees.Keys, object]]:
+    def _frozen_leaves(self, states: Sequence[PyTree]) -> dict[trees.Keys, object]:
+        if not self._frozen:
+            return {}
         pure = nnx_state.split(states, self._nnx_positions)[1]
-        return trees.named_leaves({self._names[i]: pure[i] for i in self._nnx_positions})
-
-    def _warn_of_lost_writes(
-        self, states: Sequence[PyTree], on_entry: Sequence[tuple[trees.Keys, object]]
-    ) -> None:
-        # A variable that was not written to still holds the very tracer that it came in with.
-        before = dict(on_entry)
-        written = [
-            trees.join(k) for k, leaf in self._nnx_leaves(states) if leaf is not before.get(k)
-        ]
-        if written:
-            warnings.warn(
-                f"the step writes to {written[:5]}, and update=False drops that; call eval() on "
-                "the model first, or use update=True to keep metrics and random state",
-                stacklevel=2,
-            )
+        return writes.snapshot({self._names[i]: pure[i] for i in self._frozen})
 
     def _constrained(self, states: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
         """Applies the user's `constrain`, if it is a function."""
@@ -189,11 +219,11 @@ class Specialization:
         """
         if self._returns_nnx_objects:
             result = results.reveal_nnx_objects(result, [states[i] for i in self._nnx_positions])
-        if not self._options.update:
-            return result
-        new = self.skeleton.fill(new_arrays)
-        if self._nnx_positions:
-            nnx_state.update(states, pure, new, self._nnx_positions)
+        new = self._fill(self._updated, new_arrays)
+        if self._written_positions:
+            frameworks.update_nnx(
+                *([one[i] for i in self._written_positions] for one in (states, pure, new))
+            )
         return results.put_states([new[i] for i in self._returned_positions], result)
 
 

@@ -1,10 +1,11 @@
 """`jit_step`, and the objects that it gives the user."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar, overload
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from dali_jax_sharding._util import arguments
@@ -22,12 +23,13 @@ def jit_step(
     *,
     mesh: Mesh | None = ...,
     states: int = ...,
-    update: bool = ...,
+    update: bool | Sequence[bool] = ...,
     donate: bool = ...,
     constrain: bool | ConstrainStates = ...,
     static_argnums: int | Iterable[int] = ...,
     static_argnames: str | Iterable[str] = ...,
     donate_argnums: int | Iterable[int] = ...,
+    compiler_options: Mapping[str, object] | None = ...,
 ) -> "JittedStep[_Result]": ...
 
 
@@ -37,12 +39,13 @@ def jit_step(
     *,
     mesh: Mesh | None = ...,
     states: int = ...,
-    update: bool = ...,
+    update: bool | Sequence[bool] = ...,
     donate: bool = ...,
     constrain: bool | ConstrainStates = ...,
     static_argnums: int | Iterable[int] = ...,
     static_argnames: str | Iterable[str] = ...,
     donate_argnums: int | Iterable[int] = ...,
+    compiler_options: Mapping[str, object] | None = ...,
 ) -> "Callable[[Callable[..., _Result]], JittedStep[_Result]]": ...
 
 
@@ -51,27 +54,29 @@ def jit_step(
     *,
     mesh: Mesh | None = None,
     states: int = 1,
-    update: bool = True,
+    update: bool | Sequence[bool] = True,
     donate: bool = True,
     constrain: bool | ConstrainStates = True,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
     donate_argnums: int | Iterable[int] = (),
+    compiler_options: Mapping[str, object] | None = None,
 ) -> "JittedStep[_Result] | Callable[..., JittedStep[_Result]]":
     """Jits `fn(*states, *rest)` so that its state keeps its shardings and its memory.
 
     A state is a pytree (Optax state, a Linen `TrainState`, an Equinox module) or an NNX object.
-    `fn` returns the new value of each state that is not NNX, then any other results. NNX objects
-    are updated in place, and references shared between them survive. The wrapper returns what
-    `fn` returns, and has `.lower(...)` like a jitted function.
+    `fn` returns the new value of each state that is not NNX or frozen, then any other results.
+    NNX objects are updated in place, and references shared between them survive. The wrapper
+    returns what `fn` returns, and has `.lower(...)` like a jitted function.
 
     Args:
         fn: the step. Without it, this returns a decorator.
         mesh: where unplaced state goes, following its Flax annotation or else replicated. By
             default the mesh of the arguments; with no mesh anywhere this is a plain `jit`.
         states: how many of the first arguments are state.
-        update: False for a step that only reads its state, which is then neither returned nor
-            donated.
+        update: False for a step that only reads its state, or one flag for each state, such as
+            `(True, False)` for a student and its teacher. A frozen state is neither returned nor
+            donated, and a write to it is dropped with a warning.
         donate: whether the new state reuses the old one's memory, which deletes the old one.
         constrain: True makes state leave with the sharding it came with. A function maps the
             tuple of states to a constrained tuple, on entry and on exit. False leaves it to the
@@ -79,6 +84,7 @@ def jit_step(
         static_argnums: as for `jax.jit`, counting from the first state.
         static_argnames: as for `jax.jit`.
         donate_argnums: other arguments to donate.
+        compiler_options: as for `jax.jit`.
 
     Example:
         >>> import jax, numpy as np, dali_jax_sharding as djs
@@ -99,6 +105,10 @@ def jit_step(
     if not isinstance(constrain, bool) and not callable(constrain):
         raise TypeError(f"constrain must be True, False or a function, got {constrain!r:.80}")
     count = arguments.integer("states", states, least=0)
+    flags = _update_flags(update, count)
+    if compiler_options is not None and not isinstance(compiler_options, Mapping):
+        raise TypeError(f"compiler_options must be a dict, got {compiler_options!r:.80}")
+    for_compiler = dict(compiler_options) if compiler_options else None
     # An iterator can be read only once, but the decorator may be applied to several functions.
     selections: list[Any] = [
         given if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
@@ -109,10 +119,27 @@ def jit_step(
         if not callable(function):
             raise TypeError(f"jit_step needs a function, got {function!r:.80}")
         signature = StepSignature.of(function, count, *selections)
-        options = StepOptions(function, signature, mesh, update, update and donate, constrain)
+        options = StepOptions(
+            function, signature, mesh, flags, any(flags) and donate, constrain, for_compiler
+        )
         return JittedStep(options)
 
     return decorate if fn is None else decorate(fn)
+
+
+def _update_flags(update: bool | Sequence[bool], states: int) -> tuple[bool, ...]:
+    """Returns one flag for each state."""
+    if not isinstance(update, Iterable):
+        return (bool(update),) * states
+    flags = tuple(update)
+    if not all(isinstance(flag, bool | np.bool_) for flag in flags):
+        raise TypeError(f"update must be True, False or one of them for each state, got {update!r}")
+    if len(flags) != states:
+        raise ValueError(
+            f"update has {len(flags)} flag(s), but states={states}; give one for each state, "
+            f"or pass states={len(flags)}"
+        )
+    return tuple(map(bool, flags))
 
 
 class JittedStep(Generic[_Result]):
