@@ -1,14 +1,19 @@
 import json
+import shutil
 import signal
 
+import equinox as eqx
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from flax import nnx
 
 import dali_jax_sharding as djs
 from dali_jax_sharding.orbax import IteratorRestore, IteratorSave
 from tests.distributed.workers import from_dataset, from_reader
-from tests.helpers import assert_same_batches, epochs, reader_pipelines, rows_on, run_python
+from tests.helpers import ROOT, assert_same_batches, epochs, reader_pipelines, rows_on, run_python
+from tests.train import models
 
 TRAIN = """
     import json, os, signal, sys
@@ -99,3 +104,86 @@ def test_what_could_not_be_restored_is_not_saved(reader):
     pipelines = reader_pipelines(reader("file", 8), 1, 2, {"enable_checkpointing": True})
     with pytest.raises(ValueError, match="you built"):
         IteratorSave(djs.ShardedIterator(pipelines, ["id"]))
+
+
+@pytest.mark.parametrize("make", [from_reader, from_dataset])
+def test_the_v1_interface_saves_the_position_at_the_call(make, tmp_path):
+    iterator, restored, other = (make(rows_on(count)) for count in (8, 2, 1))
+    next(iterator)
+    saving = ocp.v1.save_checkpointables_async(tmp_path / "c", {"data": IteratorSave(iterator)})
+    expected = epochs(iterator, 2)
+    saving.result()
+    items = ocp.v1.load_checkpointables(tmp_path / "c", {"data": IteratorRestore(restored)})
+    assert items["data"] is restored
+    other.set_state(ocp.v1.load_checkpointables(tmp_path / "c")["data"])
+    assert_same_batches(epochs(restored, 2), expected)
+    assert_same_batches(epochs(other, 2), expected)
+    with pytest.raises(ValueError, match="does not fit"):
+        unlike = IteratorRestore(djs.load({"id": np.arange(3)}, batch_size=1))
+        ocp.v1.load_checkpointables(tmp_path / "c", {"data": unlike})
+
+
+@pytest.mark.parametrize("sample", ["orbax-v1/4", "orbax-v1-interface"])
+def test_the_v1_interface_reads_stored_items(sample, tmp_path):
+    samples = ROOT / "tests" / "samples"
+    expected = json.loads((samples / "state-v1.json").read_text())["items"]["state"]
+    iterator, reference = from_dataset(rows_on(2)), from_dataset(rows_on(2))
+    reference.set_state(expected)
+    directory = shutil.copytree(samples / sample, tmp_path / "c")
+    ocp.v1.load_checkpointables(directory, {"items": IteratorRestore(iterator)})
+    assert_same_batches(epochs(iterator), epochs(reference))
+
+
+def stored_part(name, state):
+    """Follows the table in docs/resuming.md."""
+    if name == "equinox":
+        return eqx.filter(state, lambda x: isinstance(x, jax.Array | jax.ShapeDtypeStruct))
+    return nnx.state(state) if name == "nnx" else state
+
+
+@pytest.mark.parametrize("name", models.FRAMEWORKS)
+@pytest.mark.parametrize("interface", ["manager", "v1"])
+def test_state_is_restored_on_another_mesh_and_never_built_twice(
+    interface, name, tmp_path, compilations
+):
+    def start(*grid, abstract):
+        rows, rules = rows_on(*grid), [djs.fsdp("data", min_size=64, combine=True)]
+        init = models.FRAMEWORKS[name].init
+        return djs.init_state(init, mesh=rows.mesh, rules=rules, abstract=abstract), from_dataset(
+            rows
+        )
+
+    state, batches = start(4, 2, abstract=False)
+    next(batches)
+    compilations.clear()
+    shapes, resumed = start(2, 4, abstract=True)
+    assert not compilations
+    saved, target = stored_part(name, state), stored_part(name, shapes)
+    layout = djs.describe_state(shapes)
+    if interface == "v1":
+        ocp.v1.save_checkpointables(tmp_path / "c", {"m": saved, "data": IteratorSave(batches)})
+        items = {"m": target, "data": IteratorRestore(resumed)}
+        restored = ocp.v1.load_checkpointables(tmp_path / "c", items)["m"]
+    else:
+        with ocp.CheckpointManager(tmp_path) as manager:
+            items = {"m": ocp.args.StandardSave(saved), "data": IteratorSave(batches)}
+            manager.save(1, args=ocp.args.Composite(**items))
+            manager.wait_until_finished()
+            items = {"m": ocp.args.StandardRestore(target), "data": IteratorRestore(resumed)}
+            restored = manager.restore(1, args=ocp.args.Composite(**items))["m"]
+    if name == "nnx":
+        nnx.update(shapes, restored)
+        restored = shapes
+        assert restored[0].first is restored[1].layer
+    elif name == "equinox":
+        restored = eqx.combine(restored, shapes)
+
+    assert djs.describe_state(restored) == layout != djs.describe_state(state)
+    assert_same_batches(epochs(resumed), epochs(batches))
+    for new, old in zip(models.arrays(restored), models.arrays(state), strict=True):
+        is_key = jax.dtypes.issubdtype(old.dtype, jax.dtypes.prng_key)
+        np.testing.assert_array_equal(
+            *(jax.random.key_data(x) if is_key else x for x in (new, old))
+        )
+    framework = models.FRAMEWORKS[name]
+    djs.jit_step(framework.step, states=framework.states).lower(*restored, models.batch())

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dali_jax_sharding._util import compat
 from dali_jax_sharding.train import frameworks, nnx_state, specs, transfer, trees
+from dali_jax_sharding.train.constraints import constrain
 from dali_jax_sharding.train.origins import Origin, find_origins
 from dali_jax_sharding.train.rules import Rule
 from dali_jax_sharding.train.shardings import Inheritance, leaf_shardings, require_mesh
@@ -80,6 +81,8 @@ def init_state(
         if mesh != auto:
             with _using(None):
                 arrays = list(map(jax.device_put, arrays, final))
+            if compat.is_tracing():  # there, JAX 0.6's `device_put` leaves Explicit axes alone
+                arrays = constrain(arrays, final)
     positions = [] if traced.graph is None else [0]
     return nnx_state.merge(traced.graph, [skeleton.fill(arrays)], positions)[0]
 

@@ -21,6 +21,7 @@ _REARRANGEMENTS = {
     *("reshape", "squeeze", "broadcast_in_dim", "concatenate", "stack", "pad", "rev", "tile"),
     *("slice", "split", "dynamic_slice", "dynamic_update_slice", "gather", "scatter"),
 }
+_FOLLOWED = {"transpose", "convert_element_type", *_ELEMENTWISE, *_REARRANGEMENTS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,7 @@ def _follow(program: Jaxpr, starts: Sequence[Origin | None]) -> list[Origin | No
 
     for equation in program.eqns:
         operands = look_up(equation.invars)
-        if not any(operands):
+        if not any(operands) or not equation.outvars:
             continue
         if (inner := compat.called_program(equation)) is not None:
             results = _follow(inner, operands)
@@ -71,10 +72,10 @@ def _follow(program: Jaxpr, starts: Sequence[Origin | None]) -> list[Origin | No
 def _after(equation: Any, operands: Sequence[Origin | None]) -> Origin | None:
     """Returns the origin of an operation's results: that of its largest operand that has one."""
     name, result = equation.primitive.name, equation.outvars[0].aval
+    if name not in _FOLLOWED or not result.ndim:
+        return None
     candidates = [(one, x.aval) for one, x in zip(operands, equation.invars, strict=True) if one]
     origin, operand = max(candidates, key=lambda candidate: candidate[1].size)
-    if not result.ndim:
-        return None
     if name == "transpose":
         dims = origin.dims and tuple(origin.dims[i] for i in equation.params["permutation"])
         return dataclasses.replace(origin, dims=dims)
@@ -85,7 +86,5 @@ def _after(equation: Any, operands: Sequence[Origin | None]) -> Origin | None:
         floats = all(jnp.issubdtype(one.dtype, jnp.floating) for one in (operand, result))
         is_copy = origin.is_copy and floats and not origin.is_cast
         return Origin(origin.index, origin.dims, is_copy, is_cast=True)
-    if name in _ELEMENTWISE or name in _REARRANGEMENTS:
-        same = name in _ELEMENTWISE and operand.shape == result.shape
-        return Origin(origin.index, origin.dims if same else None, is_copy=False)
-    return None
+    same = name in _ELEMENTWISE and operand.shape == result.shape
+    return Origin(origin.index, origin.dims if same else None, is_copy=False)

@@ -38,9 +38,7 @@ def copy_to(array: jax.Array | np.ndarray, sharding: NamedSharding, dtype: DType
     shards = []
     for start, devices in devices_by_start.items():
         shard = _cut(array, start, sharding.shard_shape(array.shape), dtype)
-        shards += jax.block_until_ready(
-            [jax.device_put(shard, device, may_alias=False) for device in devices]
-        )
+        shards += jax.block_until_ready([_send(shard, device) for device in devices])
         del shard  # before the next one is cut
     return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
 
@@ -50,5 +48,16 @@ def _cut(array: jax.Array | np.ndarray, start: Shape, shape: Shape, dtype: DType
         part = array if shape == array.shape else jax.lax.dynamic_slice(array, start, shape)
         return part.astype(dtype)
     view = array[tuple(slice(i, i + length) for i, length in zip(start, shape, strict=True))]
-    # As `jit` would, this first narrows 64-bit types. The last `astype` always copies.
-    return view.astype(jax.dtypes.canonicalize_dtype(view.dtype), copy=False).astype(dtype, "C")
+    # As `jit` would, this first narrows 64-bit types.
+    narrowed = view.astype(jax.dtypes.canonicalize_dtype(view.dtype), copy=False)
+    return narrowed.astype(dtype, copy=False)
+
+
+def _send(shard: jax.Array | np.ndarray, device: Device) -> jax.Array:
+    """Copies a shard into memory that belongs to the device."""
+    sent = jax.device_put(shard, device, may_alias=False)
+    # Despite that flag, a CPU device uses NumPy's own memory if it happens to be aligned.
+    on_host = isinstance(shard, np.ndarray) and device.platform == "cpu"
+    if on_host and sent.unsafe_buffer_pointer() == np.asarray(shard).ctypes.data:
+        return sent.copy()
+    return sent

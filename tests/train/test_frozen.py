@@ -30,13 +30,14 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_teacher_is_neither_donated_nor_returned(name, compilations):
-    init, apply = MODELS[name]
+def test_a_teacher_is_neither_donated_nor_returned(name):
+    (init, apply), traces = MODELS[name], []
 
     def loss_of(student, teacher, x):
         return jnp.mean((apply(student, x) - 2 * apply(teacher, x)) ** 2)
 
     def distill(teacher, student, batch):
+        traces.append(None)
         differentiate = nnx.value_and_grad if name == "nnx" else eqx.filter_value_and_grad
         loss, grads = differentiate(loss_of)(student, teacher, batch["x"])
         updates = jax.tree.map(lambda grad: -0.1 * grad, grads)
@@ -56,12 +57,12 @@ def test_a_teacher_is_neither_donated_nor_returned(name, compilations):
     expected, _ = train((nnx.jit if name == "nnx" else eqx.filter_jit)(distill), init(), None)
     teacher = djs.init_state(init, mesh=GRID, rules=[djs.fsdp("data", min_size=1)])
     held = arrays(teacher)
-    compilations.clear()
+    traces.clear()
     losses, old = train(djs.jit_step(distill, states=2, update=(False, True)), teacher, GRID)
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
     assert all(array.is_deleted() for array in old)
     assert all(a is b and not a.is_deleted() for a, b in zip(arrays(teacher), held, strict=True))
-    assert compilations.count("jit(distill)") <= 1
+    assert len(traces) == 1
 
 
 def test_a_frozen_state_may_become_the_updated_one_at_any_time():
@@ -135,7 +136,7 @@ def test_a_new_dtype_is_named(name, leaf):
     def step(model, dtype):
         if name != "nnx":
             return cast(model, dtype)
-        model.bias.value = model.bias[...].astype(dtype)
+        nnx.update(model, cast(nnx.state(model), dtype))
 
     jitted = djs.jit_step(step, static_argnums=1, donate=False)
     model = cast(MODELS[name][0](), jnp.bfloat16)

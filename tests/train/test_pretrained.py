@@ -104,8 +104,9 @@ def test_sharded_weights_keep_their_sharding_and_their_moments_follow(name):
     assert {array.addressable_data(0).size * 4 == array.size for array in matrices} == {True}
     if name == "nnx":
         assert states[0].first is states[1].layer and states[0] is not given[0]
-    for new, old in zip(arrays(states[: len(given)]), arrays(given)) if name != "linen" else ():
-        assert new.sharding.is_equivalent_to(old.sharding, old.ndim) and (new == old).all()
+    kept = states[0].params if name == "linen" else states[: len(given)]
+    for new, old in zip(arrays(kept), arrays(given), strict=True):
+        assert new.sharding.is_equivalent_to(old.sharding, old.ndim) and np.all(new == old)
 
 
 def test_pretrained_weights_train_like_fresh_ones():
@@ -195,8 +196,8 @@ def test_an_argument_that_is_computed_with_is_never_replicated(source):
 
 
 def test_peak_memory_is_near_that_of_device_put():
-    for source, peaks in weights.peaks(128, rounds=1).items():
-        assert 100 < peaks["init_state"][0] <= 1.3 * peaks["device_put"][0], (source, peaks)
+    for source, peaks in weights.peaks(64, rounds=1).items():
+        assert 60 < peaks["init_state"][0] <= 1.3 * peaks["device_put"][0], (source, peaks)
 
 
 def test_unplaced_moments_follow_placed_parameters_into_a_step():

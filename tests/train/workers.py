@@ -27,7 +27,7 @@ def job():
     }
     guide = {}
     page = (ROOT / "docs" / "from-pmap.md").read_text()
-    exec("".join(re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)), guide)
+    exec("".join(re.findall(r"^```python\n(.*?)^```", page, re.S | re.M)[:3]), guide)  # pmap, jit
     losses = {form: list(map(float, guide[f"with_{form}"])) for form in ("pmap", "jit")}
     return {"weights": right, **losses}
 
