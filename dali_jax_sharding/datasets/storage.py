@@ -1,20 +1,20 @@
 """Where the bytes of a dataset's files come from."""
 
 import os
+import pathlib
 import stat
-from typing import NamedTuple, Protocol
+from collections.abc import Hashable, Sequence
+from typing import BinaryIO, Protocol
 
 import numpy as np
+
+from dali_jax_sharding.datasets.ranges import FileStatus as FileStatus
+from dali_jax_sharding.datasets.ranges import MappedFiles, RangeReader
 
 Path = str | os.PathLike[str]
 
 FILE_READERS = 16
 """How many files are read at once by default. They may be on a network."""
-
-
-class FileStatus(NamedTuple):
-    size: int
-    modified_ns: int
 
 
 class Storage(Protocol):
@@ -28,6 +28,23 @@ class Storage(Protocol):
 
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
         """Reads a range of bytes, by default all. It is shorter only where the file ends."""
+
+    def open(self, path: str) -> BinaryIO:
+        """Opens a file that is too large to read at once. The result can seek."""
+
+    def is_folder(self, path: str) -> bool: ...
+
+    def identity(self, path: str) -> Hashable | None:
+        """Gives a value that all links to one file or folder share, or None if nothing is there."""
+
+    def ancestry(self, folder: str) -> set[Hashable]:
+        """Gives the identities of a folder and of all folders above it."""
+
+    def mappable(self, path: str) -> str | None:
+        """Gives the path by which a file can be memory-mapped, or None if it cannot be."""
+
+    def ranges(self, paths: Sequence[str], statuses: Sequence[FileStatus]) -> RangeReader:
+        """Opens files, as they were when `status` described them, for reading parts of them."""
 
 
 class LocalStorage:
@@ -51,6 +68,29 @@ class LocalStorage:
             if start:
                 file.seek(start)
             return file.read(-1 if stop is None else stop - start)
+
+    def open(self, path: str) -> BinaryIO:
+        return open(path, "rb")
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def identity(self, path: str) -> Hashable | None:
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError):
+            return None
+        return status.st_dev, status.st_ino
+
+    def ancestry(self, folder: str) -> set[Hashable]:
+        real = pathlib.Path(folder).resolve()
+        return {self.identity(str(one)) for one in (real, *real.parents)}
+
+    def mappable(self, path: str) -> str | None:
+        return path
+
+    def ranges(self, paths: Sequence[str], statuses: Sequence[FileStatus]) -> RangeReader:
+        return MappedFiles(paths, statuses)
 
 
 LOCAL: Storage = LocalStorage()
