@@ -17,8 +17,10 @@ LEAVES = 300
 
 class _Model(nnx.Module):
     def __init__(self) -> None:
-        for i in range(LEAVES // 2):
-            setattr(self, f"layer{i}", nnx.Linear(4, 4, rngs=nnx.Rngs(i)))
+        rngs = nnx.Rngs(0)
+        for i in range(LEAVES // 2):  # so many random initialisers would take minutes to compile
+            layer = nnx.Linear(4, 4, kernel_init=nnx.initializers.ones, rngs=rngs)
+            setattr(self, f"layer{i}", layer)
 
 
 def _plain_state() -> dict[str, Any]:

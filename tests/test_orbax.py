@@ -134,6 +134,22 @@ def test_the_v1_interface_reads_stored_items(sample, tmp_path):
     assert_same_batches(epochs(iterator), epochs(reference))
 
 
+@pytest.fixture
+def replicas_on_any_jax():
+    """On JAX 0.6, applies the settings that docs/resuming.md gives for it."""
+    if hasattr(jax, "set_mesh"):
+        yield
+        return
+    types, context = ocp.type_handlers, ocp.v1.Context()
+    before = types.get_type_handler(jax.Array)
+    handler = types.ArrayHandler(use_replica_parallel=False)
+    types.register_type_handler(jax.Array, handler, override=True)
+    context.array.saving.use_replica_parallel = False
+    with context:
+        yield
+    types.register_type_handler(jax.Array, before, override=True)
+
+
 def stored_part(name, state):
     """Follows the table in docs/resuming.md."""
     if name == "equinox":
@@ -141,6 +157,7 @@ def stored_part(name, state):
     return nnx.state(state) if name == "nnx" else state
 
 
+@pytest.mark.usefixtures("replicas_on_any_jax")
 @pytest.mark.parametrize("name", models.FRAMEWORKS)
 @pytest.mark.parametrize("interface", ["manager", "v1"])
 def test_state_is_restored_on_another_mesh_and_never_built_twice(

@@ -82,7 +82,7 @@ def init_state(
             with _using(None):
                 arrays = list(map(jax.device_put, arrays, final))
             if compat.is_tracing():  # there, JAX 0.6's `device_put` leaves Explicit axes alone
-                arrays = constrain(arrays, final)
+                arrays = constrain(arrays, [None if s.is_fully_replicated else s for s in final])
     positions = [] if traced.graph is None else [0]
     return nnx_state.merge(traced.graph, [skeleton.fill(arrays)], positions)[0]
 
