@@ -135,19 +135,15 @@ def test_the_v1_interface_reads_stored_items(sample, tmp_path):
 
 
 @pytest.fixture
-def replicas_on_any_jax():
-    """On JAX 0.6, applies the settings that docs/resuming.md gives for it."""
-    if hasattr(jax, "set_mesh"):
-        yield
-        return
-    types, context = ocp.type_handlers, ocp.v1.Context()
-    before = types.get_type_handler(jax.Array)
-    handler = types.ArrayHandler(use_replica_parallel=False)
-    types.register_type_handler(jax.Array, handler, override=True)
-    context.array.saving.use_replica_parallel = False
+def replicas_on_any_jax(interface):
+    """On JAX 0.6, applies the setting that docs/resuming.md gives for it."""
+    context = ocp.v1.Context()
+    if not hasattr(jax, "set_mesh"):
+        if interface == "manager":
+            pytest.skip("on JAX 0.6, Orbax's CheckpointManager cannot save a replicated array")
+        context.array.saving.use_replica_parallel = False
     with context:
         yield
-    types.register_type_handler(jax.Array, before, override=True)
 
 
 def stored_part(name, state):

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import dali_jax_sharding as djs
 from tests.helpers import mesh
@@ -76,6 +78,32 @@ def test_a_frozen_state_may_become_the_updated_one_at_any_time():
     assert (step(online, target)[0], target[0]) == (12, 6)
     target = other(online := step(target, 1.0), np.zeros(8))
     assert (step(target, online)[0], online[0]) == (14, 7)
+
+
+def test_a_loop_notices_whatever_changes_between_calls():
+    """Calls that continue a loop take a shortcut, which each of these changes must leave."""
+
+    def add(state, frozen, scale):
+        return {**state, "w": state["w"] + frozen * scale * len(state["name"])}
+
+    step = djs.jit_step(add, states=2, update=(True, False), static_argnums=2)
+    start, one = djs.init_state(lambda: [jnp.zeros(8), jnp.ones(8)], mesh=GRID)
+    rows = NamedSharding(GRID, P("data"))
+    for change in (
+        lambda state: (state, one, 2),
+        lambda state: ({**state, "name": "ab"}, one, 1),
+        lambda state: (state, one * 2, 1),
+        lambda state: (state, 2.0, 1),
+        lambda state: ({**state, "w": jax.device_put(state["w"], rows)}, one * 2, 1),
+        lambda state: (state, state["w"], 0.5),
+    ):
+        state = {"w": start + 0, "name": "a"}
+        for _ in range(4):
+            state = step(state, one, 1)
+        state, frozen, scale = change(state)
+        sharding = state["w"].sharding
+        state = step(state, frozen, scale)
+        assert (state["w"][0], state["w"].sharding) == (6, sharding) and np.all(frozen)
 
 
 def test_a_write_to_a_frozen_state_is_reported_and_dropped():

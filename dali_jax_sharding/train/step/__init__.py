@@ -5,6 +5,7 @@ One call of a step passes through these files, in order:
     wrapper.py          `jit_step`, and the `JittedStep` that it returns
     dispatch.py         all the work of each call; it uses the files below
     signature.py        sorts the arguments into states, static, donated and kept ones
+    previous.py         recognises the next call of a loop, which needs less work
     split_cache.py      turns NNX objects into plain trees, quickly
     checks.py           on the first call of a kind, refuses arguments that cannot work
     specialization.py   on the first call of a kind, builds the jitted function

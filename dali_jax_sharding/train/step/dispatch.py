@@ -12,12 +12,14 @@ from dali_jax_sharding._util import compat
 from dali_jax_sharding.train import frameworks, nnx_state, trees
 from dali_jax_sharding.train.frameworks import GraphDef
 from dali_jax_sharding.train.step import checks, donation, placing
+from dali_jax_sharding.train.step.previous import Match, PreviousCall
 from dali_jax_sharding.train.step.specialization import Specialization, StepOptions
 from dali_jax_sharding.train.step.split_cache import SplitCache
 from dali_jax_sharding.train.trees import PyTree
 
 _MAX_SPECIALIZATIONS = 256  # a static argument that keeps changing must not fill the memory
 
+_Entry = TypeVar("_Entry")
 _Output = TypeVar("_Output")
 _sharding_of = operator.attrgetter("sharding")
 
@@ -32,6 +34,7 @@ class PreparedCall:
 
     Attributes:
         specialization: the one that fits these arguments.
+        match: how that was found.
         states: the states as the caller gave them.
         pure: the states after the split. It has the NNX objects' own variables, to write to.
         updated: the arrays of the states that the step updates, all placed.
@@ -41,6 +44,7 @@ class PreparedCall:
     """
 
     specialization: Specialization
+    match: Match
     states: tuple[PyTree, ...]
     pure: tuple[PyTree, ...]
     updated: list[Any]
@@ -73,6 +77,7 @@ class Dispatcher:
         # first, so that whatever they hold is frozen.
         self._split_order = sorted(range(len(options.update)), key=options.update.__getitem__)
         self._specializations: dict[Hashable, list[Specialization]] = {}
+        self._previous: dict[Hashable, PreviousCall] = {}  # one at most, under its structure
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> PreparedCall:
         """Flattens and places the arguments, and finds or builds their specialization."""
@@ -92,9 +97,16 @@ class Dispatcher:
         # container, and after it has placed the state, because both change the key.
         while True:
             leaves, treedef = jax.tree.flatten(placed)
-            leaf_keys = _leaf_keys(leaves, by_value=True)
-            key = (others_key, tuple(nnx_positions), treedef, leaf_keys, compat.context_mesh())
-            specialization = self._find(key, graph, leaves)
+            structure = (others_key, tuple(nnx_positions), treedef, compat.context_mesh())
+            previous = _look_up(self._previous, structure)
+            if previous and not previous.is_continued_by(graph, leaves):
+                previous = None
+            specialization: Specialization | None
+            if previous and previous.match.continues:
+                specialization = previous.match.specialization
+            else:
+                key = (structure, _leaf_keys(leaves, by_value=True))
+                specialization = self._find(key, graph, leaves)
             if specialization is None:
                 # These checks visit every node, so they wait for a miss. Arguments that they
                 # would catch are never cached, and so always miss.
@@ -111,42 +123,47 @@ class Dispatcher:
             arrays = specialization.skeleton.select(leaves)
             if not specialization.placements:
                 updated, frozen = specialization.separate(arrays)
+                if previous and previous.match.specialization is not specialization:
+                    previous = None
+                match = Match(structure, specialization, previous.arrays if previous else None)
                 return PreparedCall(
-                    specialization, states, pure, updated, frozen, others.donated, others.kept
+                    specialization,
+                    match,
+                    states,
+                    pure,
+                    updated,
+                    frozen,
+                    others.donated,
+                    others.kept,
                 )
             placed = specialization.skeleton.fill(placing.place(arrays, specialization.placements))
 
     def run(self, executable: Callable[..., Any], call: PreparedCall) -> PyTree:
         """Runs the specialization's jitted function, or an executable compiled from it."""
         donate = self._options.donate
-        frozen = list(itertools.compress(call.frozen, call.specialization.frozen_on_devices))
+        frozen = list(itertools.compress(call.frozen, call.match.specialization.frozen_on_devices))
         # Comparing buffers is slow. A training loop avoids it: its state is an earlier step's
         # output, and its batch has other shapes than the state.
         if call.donated or (
             donate
             and (
                 call.specialization.may_share_buffers
-                or not donation.are_known_distinct(call.updated, frozen)
+                or not (call.match.continues or donation.are_known_distinct(call.updated, frozen))
             )
         ):
             self._copy_shared_buffers(call)
         new_arrays, result = call.pass_to(executable)
         if donate:
-            donation.record_step_output(new_arrays, frozen)
+            arrays = donation.record_step(new_arrays, frozen, call.match.continues)
+            self._previous = {call.match.structure: PreviousCall(call.match, arrays)}
         return call.specialization.finish(call.states, call.pure, new_arrays, result)
 
     def _find(
         self, key: Hashable, graph: GraphDef | None, leaves: list[Any]
     ) -> Specialization | None:
-        try:
-            candidates = self._specializations.get(key, ())
-        except TypeError as error:
-            raise TypeError(
-                f"static arguments, and leaves that are not arrays, must be hashable: {error}"
-            ) from None
         # The graph is not in the key, because hashing it is slow. `SplitCache` usually returns
         # the same object as before, and then nothing needs comparing either.
-        for one in candidates:
+        for one in _look_up(self._specializations, key) or ():
             # Nor are numbers, since most are traced. Only the skeleton knows which are static.
             if (one.graph is graph or one.graph == graph) and one.skeleton.has_static_values(
                 leaves
@@ -166,6 +183,15 @@ class Dispatcher:
         arrays, call.donated = jax.tree.unflatten(treedef, donation.copy_shared(donated, kept))
         if donate:
             call.updated = arrays
+
+
+def _look_up(cache: Mapping[Hashable, _Entry], key: Hashable) -> _Entry | None:
+    try:
+        return cache.get(key)
+    except TypeError as error:
+        raise TypeError(
+            f"static arguments, and leaves that are not arrays, must be hashable: {error}"
+        ) from None
 
 
 def _leaf_keys(leaves: list[Any], *, by_value: bool) -> tuple[object, ...]:

@@ -9,7 +9,7 @@ import collections
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -17,14 +17,30 @@ from dali_jax_sharding._util.compat import Device
 
 _References = list["weakref.ref[jax.Array]"]
 
+
+class StepArrays(NamedTuple):
+    """The arrays that a step returned as its state, and the frozen ones that it read.
+
+    The references are weak, so that a state's memory is freed when the user drops it.
+    """
+
+    outputs: _References
+    frozen: _References
+
+
 # The outputs of steps are distinct buffers, so a state that comes straight back needs no check.
-# A few are remembered, for loops that alternate between steps, each with the frozen arrays that
-# its step read. The references are weak, so that a state's memory is freed when the user drops it.
-_recent: collections.deque[tuple[_References, _References]] = collections.deque(maxlen=8)
+# A few are remembered, for loops that alternate between steps.
+_recent: collections.deque[StepArrays] = collections.deque(maxlen=8)
 
 
-def record_step_output(updated: Sequence[jax.Array], frozen: Sequence[Any]) -> None:
-    _recent.appendleft((list(map(weakref.ref, updated)), list(map(weakref.ref, frozen))))
+def record_step(
+    outputs: Sequence[jax.Array], frozen: Sequence[Any], previous: StepArrays | None
+) -> StepArrays:
+    """Remembers a step's arrays. `previous`, if given, is from a step with these frozen arrays."""
+    read = previous.frozen if previous else list(map(weakref.ref, frozen))
+    arrays = StepArrays(list(map(weakref.ref, outputs)), read)
+    _recent.appendleft(arrays)
+    return arrays
 
 
 def are_known_distinct(updated: Sequence[object], frozen: Sequence[object]) -> bool:
@@ -35,16 +51,16 @@ def are_known_distinct(updated: Sequence[object], frozen: Sequence[object]) -> b
     """
     recent = tuple(_recent)  # a copy, since another thread may add to it
     for outputs, read in recent:
-        if _refer_to(outputs, updated):
+        if refer_to(outputs, updated):
             return (
                 not frozen
-                or _refer_to(read, frozen)
-                or any(other is not outputs and _refer_to(other, frozen) for other, _ in recent)
+                or refer_to(read, frozen)
+                or any(other is not outputs and refer_to(other, frozen) for other, _ in recent)
             )
     return False
 
 
-def _refer_to(references: _References, arrays: Sequence[object]) -> bool:
+def refer_to(references: _References, arrays: Sequence[object]) -> bool:
     """Says whether these are references to those very arrays, in the same order."""
     return len(references) == len(arrays) and all(
         map(operator.is_, map(operator.call, references), arrays)
