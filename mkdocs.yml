@@ -12,6 +12,7 @@ nav:
   - Folders, files and tables: files.md
   - Token files, packing and mixtures: text.md
   - Caches: caches.md
+  - Images: images.md
   - Decoding: decoding.md
   - Resuming: resuming.md
   - Many hosts: hosts.md

@@ -8,6 +8,8 @@ import jax
 
 from dali_jax_sharding.dali.graph import Graph, Transform
 from dali_jax_sharding.datasets.contract import Field, Fields, Readable
+from dali_jax_sharding.transforms import on_host, ready
+from dali_jax_sharding.transforms.ready import RandomResizedCrop
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +23,8 @@ class PreparedDataset:
     """The fields that the transform uses. No other is read."""
     transform: Transform
     graph: Graph
+    host_crop: RandomResizedCrop | None = None
+    """The transform again, if it is a crop that OpenCV finishes in place of the graph's resize."""
 
     @classmethod
     def of(
@@ -34,11 +38,15 @@ class PreparedDataset:
         """Traces the transform. `keep_text` lets strings be outputs, which a batch cannot hold."""
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function or None, got {transform!r:.80}")
+        for maker in (ready.random_resized_crop, ready.center_crop):
+            if transform is maker:
+                raise TypeError(f"call it to get a transform, as in {maker.__name__}(224)")
         fields = dataset._sample_fields()
         if not fields:
             raise ValueError("the dataset's samples have no fields")
         if transform is None:
-            kept = fields if keep_text else _without_text(fields)
+            usual = _without_rare(fields)
+            kept = usual if keep_text else _without_text(usual)
             graph = Graph({name: f.path for name, f in kept.items()}, {n: n for n in kept}, {})
         else:
             from dali_jax_sharding.dali import tracing
@@ -55,13 +63,28 @@ class PreparedDataset:
                     "as_dataset(...).map"
                 )
         _warn_of_widened(needed)
-        return cls(dataset, fields, needed, transform or dict, graph)
+        needed = {name: dataclasses.replace(f, keep_null=f.text) for name, f in needed.items()}
+        crop = transform if isinstance(transform, RandomResizedCrop) else None
+        host_crop = crop if crop and gpu is None and on_host.has_opencv() else None
+        return cls(dataset, fields, needed, transform or dict, graph, host_crop)
 
     @property
     def nested(self) -> bool:
         """Says whether a field that is read, or an output, is inside a dict or a list."""
         paths = [*self.graph.paths.values(), *(field.path for field in self.needed.values())]
         return any(len(path) > 1 for path in paths)
+
+
+def _without_rare(fields: Fields) -> Fields:
+    """Keeping a field that most samples lack would make most samples bad."""
+    usual = {name: field for name, field in fields.items() if not field.rare}
+    if usual and len(usual) < len(fields):
+        warnings.warn(
+            f"most samples lack the fields {[name for name in fields if name not in usual]}, so "
+            "they are left out; to keep one, fill it in with as_dataset(...).map",
+            stacklevel=2,
+        )
+    return usual or fields
 
 
 def _without_text(fields: Fields) -> Fields:

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from dali_jax_sharding._util import compat
-from dali_jax_sharding.errors import DataError
+from dali_jax_sharding.errors import OddRowError
 from dali_jax_sharding.placement.geometry import Shape
 
 ALIGNMENT = 64
@@ -25,15 +24,14 @@ class DeviceRows:
     dtype: np.dtype
     export: Callable[[Shape], Any]
     """Returns all rows as one DLPack tensor of the given shape."""
-    export_row: Callable[[int], Any]
-    copy_row: Callable[[int, int], None]
-    """Copies a row to an address on the same device, and waits for the copy."""
+    padded: Callable[[Shape, int, np.ndarray], "DeviceRows"]
+    """Pads or cuts every row to a shape, along an axis and with a value, on the rows' device."""
 
     def __len__(self) -> int:
         return len(self.shapes)
 
 
-Rows = np.ndarray | list[np.ndarray] | DeviceRows | jax.Array
+Rows = np.ndarray | list[np.ndarray] | DeviceRows
 """One block of one output: dense or ragged on the host, or on a device."""
 
 
@@ -72,9 +70,10 @@ def common_shape(name: str, blocks: Sequence[Rows]) -> Shape:
             shapes.update(sample_shapes(rows))
     if len(shapes) > 1:
         shown = ", ".join(map(str, sorted(shapes)[:4])) + (", ..." if len(shapes) > 4 else "")
-        raise DataError(
+        raise OddRowError(
             f"output {name!r} is ragged: its samples have the shapes {shown}; give them one "
-            f"shape in the pipeline, or pass collate={{{name!r}: pad_to(...)}} or resize_to(...)"
+            f"shape in the pipeline, or pass collate={{{name!r}: pad_to(...)}} or resize_to(...)",
+            [shape for rows in blocks for shape in sample_shapes(rows)],
         )
     return shapes.pop()
 
@@ -93,29 +92,8 @@ def dense(rows: Rows, shape: Shape) -> np.ndarray | jax.Array:
 
     `shape` is `(rows, *sample)`, or has a stack's axis in front of that for `DeviceRows`.
     """
+    if isinstance(rows, np.ndarray):
+        return rows
     if isinstance(rows, DeviceRows):
         return from_dlpack(rows.export(shape))
-    if isinstance(rows, list):
-        return np.stack(rows, out=aligned_empty(shape, rows[0].dtype))
-    return rows
-
-
-def narrow(name: str, array: np.ndarray | jax.Array, dtype: np.dtype) -> np.ndarray | jax.Array:
-    """Converts 64-bit values to the 32 bits that JAX uses, which itself wraps them silently."""
-    with compat.enable_x64(True):
-        if array.size and dtype.kind in "iuf":
-            _check_range(name, array, dtype)
-        return aligned_copy(array, dtype) if isinstance(array, np.ndarray) else array.astype(dtype)
-
-
-def _check_range(name: str, array: np.ndarray | jax.Array, dtype: np.dtype) -> None:
-    limits: Any = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-    if dtype.kind == "f":  # infinities and NaN survive the conversion
-        xp: Any = np if isinstance(array, np.ndarray) else jnp
-        array = xp.where(xp.isfinite(array), array, 0)
-    for value in (array.min().item(), array.max().item()):
-        if not float(limits.min) <= value <= float(limits.max):
-            raise DataError(
-                f"output {name!r} is {array.dtype} and holds {value}, which does not fit in "
-                f"{dtype}; set jax_enable_x64, or split or rescale the values"
-            )
+    return np.stack(rows, out=aligned_empty(shape, rows[0].dtype))
