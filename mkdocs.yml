@@ -10,7 +10,9 @@ nav:
   - Epochs and evaluation: epochs.md
   - Datasets: datasets.md
   - Folders, files and tables: files.md
+  - Shards: shards.md
   - Token files, packing and mixtures: text.md
+  - Object stores: object-stores.md
   - Caches: caches.md
   - Images: images.md
   - Decoding: decoding.md

@@ -21,6 +21,10 @@ class DataError(RuntimeError):
     """
 
 
+class StorageError(DataError):
+    """The place that holds the data has failed, or the data has changed. It is never skipped."""
+
+
 class OddRowError(DataError):
     """The rows of a batch do not fit together. `load` names the sample that stands out."""
 

@@ -47,6 +47,8 @@ class Field:
     """The rows are not kept, so they may be views of the dataset."""
     uncast: bool = False
     """The caller copies the rows into the field's type, so an array may have another type."""
+    colours: bool = False
+    """The values are taken for colours, which those of some Pillow images are not."""
     keep_null: bool = False
     """A null in a text field is None, and no error."""
     as_given: bool = False
@@ -131,6 +133,9 @@ class Traits:
 
     readers: int = 0
     """How many reads should be in flight by default. 0 is for data in memory, which never waits."""
+    remote: bool = False
+    """Some of it is in an object store. One read then has many requests in flight, and fetches
+    neighbouring samples together, so a large read is better than several small ones."""
     mapped: bool = False
     """It has a map, whose code no hash covers."""
     random_maps: int = 0

@@ -1,12 +1,14 @@
 """`concat`: datasets one after another."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from dali_jax_sharding._util import hashing
+from dali_jax_sharding._util.pool import Pool
 from dali_jax_sharding.datasets import rows
 from dali_jax_sharding.datasets.contract import (
     WHOLE,
@@ -19,6 +21,8 @@ from dali_jax_sharding.datasets.contract import (
 from dali_jax_sharding.datasets.dataset import Dataset
 from dali_jax_sharding.datasets.views.subset import Subset
 
+_MOST_THREADS = 32
+
 
 class Concatenation(Dataset):
     """The samples of several datasets, one dataset after another."""
@@ -30,6 +34,7 @@ class Concatenation(Dataset):
         if joined := Subset.joined(parts):
             parts = [joined]
         self._parts = parts
+        self._remote = [part._dataset_traits().remote for part in parts]
         self._starts = np.cumsum([0, *map(len, parts)])
         # An empty part has no sample to show its fields, and none that could disagree.
         self._common = _common_fields(
@@ -51,11 +56,15 @@ class Concatenation(Dataset):
         if len(cuts) > 1 and fields is not WHOLE:
             # A type that a user chose may not hold every value, so it is never cast to unchecked.
             fields = {n: dataclasses.replace(f, uncast=not f.chosen) for n, f in fields.items()}
-        read = []
-        for cut in cuts:
+
+        def read_part(cut: np.ndarray) -> Samples:
             part = owners[cut[0]]
             own = indices[cut] - self._starts[part]
-            read.append(self._parts[part]._read_samples(own, fields, context.of_rows(cut)))
+            return self._parts[part]._read_samples(own, fields, context.of_rows(cut))
+
+        # Remote parts are read side by side, or the block would wait for each one's latency.
+        apart = [i for i, cut in enumerate(cuts) if i and self._remote[owners[cut[0]]]]
+        read = _side_by_side([functools.partial(read_part, cut) for cut in cuts], apart)
         return read[0] if len(cuts) == 1 else rows.scatter(read, cuts, fields)
 
     def _sample_name(self, index: int) -> str:
@@ -84,6 +93,7 @@ class Concatenation(Dataset):
         each = [part._dataset_traits() for part in self._parts]
         return Traits(
             readers=max(one.readers for one in each),
+            remote=any(one.remote for one in each),
             mapped=any(one.mapped for one in each),
             random_maps=max(one.random_maps for one in each),
         )
@@ -92,6 +102,16 @@ class Concatenation(Dataset):
         each = [part._sample_lengths(name) for part in self._parts if len(part)]
         known = [lengths for lengths in each if lengths is not None]
         return np.concatenate(known) if known and len(known) == len(each) else None
+
+
+def _side_by_side(reads: Sequence[Callable[[], Samples]], apart: Sequence[int]) -> list[Samples]:
+    """Runs the reads whose numbers are in `apart` on threads, and the others on this one."""
+    pool = Pool(_MOST_THREADS, "djs-read-part")
+    try:
+        started = {i: pool.submit(reads[i]) for i in apart}
+        return [started[i].result() if i in started else read() for i, read in enumerate(reads)]
+    finally:
+        pool.close(0)
 
 
 def _common_classes(parts: Sequence[Dataset]) -> list[str] | None:

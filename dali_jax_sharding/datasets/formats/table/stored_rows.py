@@ -1,12 +1,14 @@
 """The dataset behind `Table`: the joined files, before `types` narrows any numbers."""
 
 import functools
+import os
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
 from dali_jax_sharding._util import hashing
+from dali_jax_sharding._util.pool import Pool
 from dali_jax_sharding.datasets import rows
 from dali_jax_sharding.datasets.columns import ColumnDataset
 from dali_jax_sharding.datasets.contract import (
@@ -17,7 +19,6 @@ from dali_jax_sharding.datasets.contract import (
     Samples,
     Traits,
 )
-from dali_jax_sharding.datasets.formats.file_names import FileFinder
 from dali_jax_sharding.datasets.formats.table import joining
 from dali_jax_sharding.datasets.formats.table.file_column import FileColumn
 from dali_jax_sharding.datasets.formats.table.part import Origins
@@ -25,19 +26,22 @@ from dali_jax_sharding.datasets.formats.table.request import Request
 from dali_jax_sharding.datasets.formats.table.source_file import SourceFile
 from dali_jax_sharding.datasets.sources.arrow import hash_stored
 from dali_jax_sharding.datasets.sources.arrow_columns import columns_of
-from dali_jax_sharding.datasets.storage import FILE_READERS
+from dali_jax_sharding.datasets.storage import Storage
+
+_OPENED_AT_ONCE = 16
 
 
 class StoredRows(ColumnDataset):
     def __init__(self, paths: Sequence[str], request: Request) -> None:
-        self._sources = [SourceFile.at(path) for path in paths]
+        self._sources = _sources(request.storage, paths)
         parts = joining.read_all(self._sources, request)
         table, self._origins = joining.join(parts, request), Origins.of(parts)
         self._in_place = np.array([part.in_place for part in parts])
         self._stored = columns_of(table)
         self._check_names(request)
-        finder = functools.cache(FileFinder)
-        finders = [finder(request.root_of(path)) for path in paths]
+        finder = functools.cache(request.finder)
+        finders = [finder(os.path.dirname(path)) for path in paths]
+        self._file_storage = finders[0].storage
         self._files = {
             name: FileColumn(name, self._stored[name], template, self._origins, finders)
             for name, template in request.templates.items()
@@ -116,8 +120,21 @@ class StoredRows(ColumnDataset):
         return hashing.digest(self._contents, [source.status for source in self._sources], files)
 
     def _dataset_traits(self) -> Traits:
-        return Traits(readers=FILE_READERS if self._files else 0)
+        storage = self._file_storage
+        return Traits(readers=storage.readers, remote=storage.remote) if self._files else Traits()
 
     def _origin_in_repr(self) -> str:
         more = len(self._sources) - 1
         return f" in {self._sources[0].path!r}{f' and {more:,} more' if more else ''}"
+
+
+def _sources(storage: Storage, paths: Sequence[str]) -> list[SourceFile]:
+    """A remote file takes many round trips, so several are looked at together."""
+    if not storage.remote:
+        return [SourceFile.at(storage, path) for path in paths]
+    pool = Pool(_OPENED_AT_ONCE, "djs-table")
+    try:
+        started = [pool.submit(functools.partial(SourceFile.at, storage, path)) for path in paths]
+        return [source.result() for source in started]
+    finally:
+        pool.close(0)
