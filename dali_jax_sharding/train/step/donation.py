@@ -9,27 +9,61 @@ import collections
 import operator
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from dali_jax_sharding._util.compat import Device
 
-# The outputs of a step are distinct buffers, so a state that comes straight back needs no check.
-# A few are remembered, for loops that alternate between steps. The references are weak, so that
-# a state's memory is freed when the user drops it.
-_recent: collections.deque[list["weakref.ref[jax.Array]"]] = collections.deque(maxlen=8)
+_References = list["weakref.ref[jax.Array]"]
 
 
-def record_step_output(arrays: Sequence[jax.Array]) -> None:
-    _recent.appendleft(list(map(weakref.ref, arrays)))
+class StepArrays(NamedTuple):
+    """The arrays that a step returned as its state, and the frozen ones that it read.
+
+    The references are weak, so that a state's memory is freed when the user drops it.
+    """
+
+    outputs: _References
+    frozen: _References
 
 
-def is_step_output(arrays: Sequence[object]) -> bool:
-    """Says whether these are the very arrays that a recent step returned, in the same order."""
-    return any(
-        len(refs) == len(arrays) and all(map(operator.is_, map(operator.call, refs), arrays))
-        for refs in tuple(_recent)  # a copy, since another thread may add to it
+# The outputs of steps are distinct buffers, so a state that comes straight back needs no check.
+# A few are remembered, for loops that alternate between steps.
+_recent: collections.deque[StepArrays] = collections.deque(maxlen=8)
+
+
+def record_step(
+    outputs: Sequence[jax.Array], frozen: Sequence[Any], previous: StepArrays | None
+) -> StepArrays:
+    """Remembers a step's arrays. `previous`, if given, is from a step with these frozen arrays."""
+    read = previous.frozen if previous else list(map(weakref.ref, frozen))
+    arrays = StepArrays(list(map(weakref.ref, outputs)), read)
+    _recent.appendleft(arrays)
+    return arrays
+
+
+def are_known_distinct(updated: Sequence[object], frozen: Sequence[object]) -> bool:
+    """Says whether it is certain that no array in `updated` shares a buffer with another.
+
+    `updated` must be what a recent step returned. `frozen` must be what that step read, as a
+    teacher is, or what another step returned, as the other half of a GAN is.
+    """
+    recent = tuple(_recent)  # a copy, since another thread may add to it
+    for outputs, read in recent:
+        if refer_to(outputs, updated):
+            return (
+                not frozen
+                or refer_to(read, frozen)
+                or any(other is not outputs and refer_to(other, frozen) for other, _ in recent)
+            )
+    return False
+
+
+def refer_to(references: _References, arrays: Sequence[object]) -> bool:
+    """Says whether these are references to those very arrays, in the same order."""
+    return len(references) == len(arrays) and all(
+        map(operator.is_, map(operator.call, references), arrays)
     )
 
 
