@@ -30,7 +30,9 @@ def images(tmp_path):
 
 
 @pytest.fixture
-def run(images, tmp_path):
+def run(images, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user cache"))
+
     def run(*arguments):
         options = {"capture_output": True, "text": True, "timeout": 240, "cwd": tmp_path}
         result = subprocess.run([sys.executable, *arguments], env=environment(), **options)

@@ -1,9 +1,11 @@
 """Reads byte ranges of large files, such as the shards of a dataset."""
 
+import contextlib
 import dataclasses
 import functools
 import mmap
 import os
+import re
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -14,6 +16,10 @@ from dali_jax_sharding.errors import DataError
 
 _MOST_OPEN_FILES = 128
 _MOST_GAP_BYTES = 4096  # copying this much costs less than another system call
+_NETWORK_READERS = 16
+_NETWORK_FILE_SYSTEM = re.compile(
+    r"nfs|cifs|smb|fuse|virtiofs|9p|lustre|gpfs|ceph|beegfs|weka|panfs"
+)
 _NOTHING = np.frombuffer(b"", np.uint8)
 
 
@@ -48,15 +54,15 @@ class MappedFiles:
     rewritten meanwhile.
     """
 
-    readers = 16
-    """For `read`, which waits for the disk without the GIL. A user of `whole` needs none."""
-
     def __init__(
         self, paths: Sequence[str], statuses: Sequence[FileStatus], scattered: bool = False
     ) -> None:
         """With `scattered`, touching a page of a map does not read its neighbours from the disk."""
         self._paths, self._statuses, self._scattered = paths, statuses, scattered
         self._mapped = functools.lru_cache(_MOST_OPEN_FILES)(self._map)
+        # One thread keeps a disk busy, since `read` announces its ranges, and more would only fight
+        # over the GIL. On a network, even opening a file waits. A user of `whole` needs no thread.
+        self.readers = _NETWORK_READERS if paths and _is_on_a_network(paths[0]) else 1
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return MappedFiles, (self._paths, self._statuses, self._scattered)
@@ -100,6 +106,16 @@ class MappedFiles:
             spans[-1].ranges.append((place, start, stop))
         found, listed = [_NOTHING] * len(files), list(by_file)
 
+        def announce(row: int) -> None:
+            """Has the kernel start reading, so that a cold disk works on all ranges at once."""
+            descriptor = os.open(self._paths[listed[row]], os.O_RDONLY)
+            try:
+                for span in by_file[listed[row]]:
+                    size = max(span.stop - span.start, 1)  # 0 would mean the rest of the file
+                    os.posix_fadvise(descriptor, span.start, size, os.POSIX_FADV_WILLNEED)
+            finally:
+                os.close(descriptor)
+
         def read_file(row: int) -> None:
             file = listed[row]
             descriptor = os.open(self._paths[file], os.O_RDONLY)
@@ -113,6 +129,8 @@ class MappedFiles:
             finally:
                 os.close(descriptor)
 
+        if self.readers == 1 and len(files) > 1:  # its failures show again in the read
+            watch.each(announce, listed, self._paths.__getitem__, user_code=False)
         _, errors = watch.each(read_file, listed, self._paths.__getitem__, user_code=False)
         for row, error in errors.items():
             if isinstance(error, DataError):
@@ -129,6 +147,15 @@ class _Span:
     stop: int
     ranges: list[tuple[int, int, int]]
     """Each one's place in the result, its start and its stop."""
+
+
+def _is_on_a_network(path: str) -> bool:
+    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        device = os.stat(path).st_dev
+        for line in mounts:  # its third word is the device, and the one after " - " is the type
+            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                return bool(_NETWORK_FILE_SYSTEM.match(line.partition(" - ")[2]))
+    return False
 
 
 def _read_fully(descriptor: int, start: int, stop: int) -> np.ndarray:
