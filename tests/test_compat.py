@@ -73,6 +73,24 @@ def test_a_program_is_traced_pruned_and_run():
     np.testing.assert_array_equal(compat.run_program(pruned, X, X[0]), [X + X[0]])
 
 
+def with_vjp():
+    sine = jax.custom_vjp(jnp.sin)
+    sine.defvjp(lambda x: (jnp.sin(x), x), lambda x, change: (change * jnp.cos(x),))
+    return sine
+
+
+def with_jvp():
+    sine = jax.custom_jvp(jnp.sin)
+    sine.defjvps(lambda change, _, x: change * jnp.cos(x))
+    return sine
+
+
+@pytest.mark.parametrize("make", [lambda: jax.checkpoint(jnp.sin), with_jvp, with_vjp])
+def test_other_transforms_that_only_call_a_program(make):
+    (equation,) = jax.make_jaxpr(make())(X).eqns
+    assert "sin" in str(compat.called_program(equation))
+
+
 def test_a_sharding_type_error_is_recognised():
     grid = mesh(4, 2, kind=AxisType.Explicit)
     a, b = (jax.device_put(X, NamedSharding(grid, P(axis))) for axis in grid.axis_names)

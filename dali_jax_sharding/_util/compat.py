@@ -22,6 +22,12 @@ Device = Any
 TreeDef = Any
 Jaxpr = Any  # a traced program; newer releases merge this class with `ClosedJaxpr`
 
+# The primitives that only call a program, with the parameter that holds it. Some were renamed.
+_CALLS = {
+    **dict.fromkeys(["jit", "pjit", "checkpoint", "remat", "remat2", "remat3"], "jaxpr"),
+    **dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
+}
+
 
 def _first(*candidates: str) -> Any:
     """Returns the first of the dotted names that this JAX has. List the newest name first."""
@@ -77,9 +83,11 @@ def run_program(program: Jaxpr, *arguments: Any) -> list[jax.Array]:
 
 
 def called_program(equation: Any) -> Jaxpr | None:
-    """Returns the program of a nested `jit`, or None if the equation is another operation."""
-    is_call = equation.primitive.name in ("jit", "pjit")  # the second is JAX 0.6's name
-    return equation.params["jaxpr"].jaxpr if is_call else None
+    """Returns the program that an equation only calls, as a nested `jit` does, or None."""
+    if (parameter := _CALLS.get(equation.primitive.name)) is None:
+        return None
+    program = equation.params[parameter]
+    return getattr(program, "jaxpr", program)  # some are wrapped together with their constants
 
 
 def is_sharding_type_error(error: BaseException) -> bool:

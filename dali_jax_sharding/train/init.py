@@ -14,9 +14,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from dali_jax_sharding._util import compat
 from dali_jax_sharding.train import frameworks, nnx_state, specs, transfer, trees
 from dali_jax_sharding.train.constraints import constrain
+from dali_jax_sharding.train.moments import Inheritance
 from dali_jax_sharding.train.origins import Origin, find_origins
 from dali_jax_sharding.train.rules import Rule
-from dali_jax_sharding.train.shardings import Inheritance, leaf_shardings, require_mesh
+from dali_jax_sharding.train.shardings import leaf_shardings, require_mesh
 from dali_jax_sharding.train.skeleton import Skeleton
 from dali_jax_sharding.train.trees import PyTree
 
@@ -67,7 +68,9 @@ def init_state(
     traced = _TracedInit(fn, args, auto)
     skeleton = traced.skeleton
     shapes = skeleton.fill(traced.shapes)
-    found = leaf_shardings(shapes, auto, rules, traced.given, traced.inheritances(auto))
+    positions = skeleton.select(list(range(skeleton.treedef.num_leaves)))
+    new = [i for i, origin in zip(positions, traced.origins, strict=True) if origin is None]
+    found = leaf_shardings(shapes, auto, rules, traced.given, traced.inheritances(auto), new)
     leaf_specs = [sharding.spec for sharding in skeleton.select(found) if sharding]
     final = [NamedSharding(mesh, spec) for spec in leaf_specs]
     arrays: list[Any]
@@ -83,8 +86,8 @@ def init_state(
                 arrays = list(map(jax.device_put, arrays, final))
             if compat.is_tracing():  # there, JAX 0.6's `device_put` leaves Explicit axes alone
                 arrays = constrain(arrays, [None if s.is_fully_replicated else s for s in final])
-    positions = [] if traced.graph is None else [0]
-    return nnx_state.merge(traced.graph, [skeleton.fill(arrays)], positions)[0]
+    with_nnx = [] if traced.graph is None else [0]
+    return nnx_state.merge(traced.graph, [skeleton.fill(arrays)], with_nnx)[0]
 
 
 class _TracedInit:
@@ -121,11 +124,20 @@ class _TracedInit:
 
         arrays = given.select(leaves)
         with _using(mesh):
-            self.program, captured = compat.trace_program(create, list(map(_shape_of, arrays)))
+            try:
+                self.program, captured = compat.trace_program(create, list(map(_shape_of, arrays)))
+            except ValueError as error:
+                if "Explicit" in str(error):
+                    error.add_note(
+                        "The function is traced on Auto axes. If it closes over arrays on Explicit "
+                        "axes, pass them to init_state as arguments instead."
+                    )
+                raise
         self.inputs: list[Any] = captured + arrays
         results = [variable.aval for variable in self.program.outvars]
         self.shapes = [jax.ShapeDtypeStruct(one.shape, one.dtype) for one in results]
-        self.origins = find_origins(self.program)
+        sharded = {i for i, one in enumerate(self.inputs) if specs.is_split(one)}
+        self.origins = find_origins(self.program, sharded)
 
     def inheritances(self, mesh: Mesh) -> list[Inheritance | None]:
         """Says, for each leaf of the state, what it inherits from a sharded input."""
@@ -151,7 +163,7 @@ def _compute(traced: _TracedInit, mesh: Mesh, shardings: list[NamedSharding]) ->
     """
     copies = [_is_direct_copy(origin, traced.inputs) for origin in traced.origins]
     program, needed = compat.prune_program(traced.program, [not copy for copy in copies])
-    sources = {origin.index for origin in traced.origins if origin}
+    sources = {origin.index for origin in itertools.compress(traced.origins, copies) if origin}
     for i, source in enumerate(traced.inputs):
         if (needed[i] or i in sources) and isinstance(source, jax.ShapeDtypeStruct):
             names = [keys for keys, leaf in trees.named_leaves(traced.given) if leaf is source]
@@ -165,7 +177,7 @@ def _compute(traced: _TracedInit, mesh: Mesh, shardings: list[NamedSharding]) ->
     wanted: dict[int, PartitionSpec] = {}  # for an input, the spec that fits a leaf made from it
     with _using(None):
         for i, origin in enumerate(traced.origins):
-            if origin is None or origin.dims is None:
+            if origin is None or not origin.dims:
                 continue
             if not shardings[i].is_fully_replicated:
                 backwards = tuple(map(origin.dims.index, sorted(origin.dims)))
@@ -192,7 +204,7 @@ def _compute(traced: _TracedInit, mesh: Mesh, shardings: list[NamedSharding]) ->
 
 def _is_direct_copy(origin: Origin | None, inputs: Sequence[Any]) -> bool:
     """Says whether a leaf can be copied from its input, without the program."""
-    if origin is None or not origin.is_copy or compat.is_tracing():
+    if origin is None or not origin.is_copy or not origin.dims or compat.is_tracing():
         return False
     return not jax.dtypes.issubdtype(inputs[origin.index].dtype, jax.dtypes.extended)
 

@@ -3,10 +3,21 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jax.sharding import PartitionSpec
 
 from dali_jax_sharding.train.trees import Keys
+
+
+class Inheritance(NamedTuple):
+    """Says that a leaf is made from a sharded array.
+
+    `spec` is that array's, for this leaf and this mesh. It is None if it cannot be carried over,
+    as after a `reshape`.
+    """
+
+    spec: PartitionSpec | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,14 +28,14 @@ class Leaf:
         keys: its path.
         shape: its shape, or `()` if it is not an array.
         annotation: the spec that Flax's metadata gives it.
-        inherited: the spec of the sharded array that it is made from, such as a pretrained weight.
+        inheritance: what it gets from a sharded array, such as a pretrained weight.
         in_optimizer: whether it is part of an optimizer's state.
     """
 
     keys: Keys
     shape: tuple[int, ...]
     annotation: PartitionSpec | None
-    inherited: PartitionSpec | None
+    inheritance: Inheritance | None
     in_optimizer: bool
 
 
@@ -44,14 +55,17 @@ class ParameterIndex:
                 if leaf.shape:
                     self._by_ending.setdefault(leaf.keys[start:], []).append(leaf)
 
-    def owner(self, leaf: Leaf) -> Leaf | None:
-        """Returns the parameter that has the longest ending in common with `leaf`, or None."""
+    def owners(self, leaf: Leaf) -> list[Leaf]:
+        """Returns the parameter that has the longest ending in common with `leaf`.
+
+        The list is empty if there is none, and has several if nothing tells them apart.
+        """
         for start in range(len(leaf.keys) + 1):
             alike = self._by_ending.get(leaf.keys[start:], [])
             if found := [one for one in alike if not one.in_optimizer]:
                 break
         else:
-            return None
+            return []
 
         # Several may end alike, such as a model and its moving average. Prefer one of the same
         # shape, then the nearest in the tree, then one under "params", then the shortest path.
@@ -66,7 +80,7 @@ class ParameterIndex:
         depth = _shared_keys(tied[0], leaf) + 1
         optimizers = list(dict.fromkeys(one.keys[:depth] for one in alike if one.in_optimizer))
         paired = len(optimizers) == len(tied) and leaf.keys[:depth] in optimizers
-        return tied[optimizers.index(leaf.keys[:depth]) if paired else 0]
+        return [tied[optimizers.index(leaf.keys[:depth])]] if paired else tied
 
 
 def _shared_keys(one: Leaf, other: Leaf) -> int:

@@ -2,10 +2,11 @@
 
 `init_state` uses this for pretrained weights. A leaf that is made from a sharded array keeps its
 sharding, and one that is only a copy can go straight to its devices, without the program.
+`jit_step` uses it to tell a write to a frozen state from a value that is only handed back.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,14 +15,17 @@ from jax.extend.core import Literal
 from dali_jax_sharding._util import compat
 from dali_jax_sharding._util.compat import Jaxpr
 
-# JAX's primitives, by name. After any other, such as a matrix product, a result has no origin.
+# JAX's primitives, by name.
 _COPIES = {"copy", "device_put", "sharding_constraint", "stop_gradient"}
-_ELEMENTWISE = {"add", "sub", "mul", "div", "neg", "max", "min", "clamp", "round", "select_n"}
-_REARRANGEMENTS = {
-    *("reshape", "squeeze", "broadcast_in_dim", "concatenate", "stack", "pad", "rev", "tile"),
-    *("slice", "split", "dynamic_slice", "dynamic_update_slice", "gather", "scatter"),
-}
-_FOLLOWED = {"transpose", "convert_element_type", *_ELEMENTWISE, *_REARRANGEMENTS}
+_ELEMENTWISE = set(
+    """abs add and atan2 cbrt ceil clamp cos div eq erf erf_inv exp exp2 expm1 floor ge gt
+    integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow reduce_precision
+    rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sqrt
+    square sub tan tanh xor""".split()
+)
+# A result of these need not depend on every operand: a Linen `scan` makes new parameters while it
+# passes a sample batch through.
+_CONTROL_FLOW = {"scan", "while", "cond"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +46,19 @@ class Origin:
     is_cast: bool = False
 
 
-def find_origins(program: Jaxpr) -> list[Origin | None]:
-    """Returns the origin of each result. Scalars have none."""
+def find_origins(program: Jaxpr, sharded: Collection[int] = ()) -> list[Origin | None]:
+    """Returns the origin of each result.
+
+    Where several arguments go into one result, those at the `sharded` positions are preferred.
+    """
     ranks = [variable.aval.ndim for variable in program.invars]
-    starts = [Origin(i, tuple(range(rank)), True) if rank else None for i, rank in enumerate(ranks)]
-    return _follow(program, starts)
+    starts = [Origin(i, tuple(range(rank)), True) for i, rank in enumerate(ranks)]
+    return _follow(program, starts, sharded)
 
 
-def _follow(program: Jaxpr, starts: Sequence[Origin | None]) -> list[Origin | None]:
+def _follow(
+    program: Jaxpr, starts: Sequence[Origin | None], sharded: Collection[int]
+) -> list[Origin | None]:
     known = dict(zip(program.invars, starts, strict=True))
 
     def look_up(variables: Sequence[Any]) -> list[Origin | None]:
@@ -60,22 +69,30 @@ def _follow(program: Jaxpr, starts: Sequence[Origin | None]) -> list[Origin | No
         if not any(operands) or not equation.outvars:
             continue
         if (inner := compat.called_program(equation)) is not None:
-            results = _follow(inner, operands)
+            results = _follow(inner, operands, sharded)
         elif equation.primitive.name in _COPIES:
             results = operands
         else:
-            results = [_after(equation, operands)] * len(equation.outvars)
+            results = [_after(equation, operands, sharded)] * len(equation.outvars)
         known.update(zip(equation.outvars, results, strict=True))
     return look_up(program.outvars)
 
 
-def _after(equation: Any, operands: Sequence[Origin | None]) -> Origin | None:
+def _after(
+    equation: Any, operands: Sequence[Origin | None], sharded: Collection[int]
+) -> Origin | None:
     """Returns the origin of an operation's results: that of its largest operand that has one."""
     name, result = equation.primitive.name, equation.outvars[0].aval
-    if name not in _FOLLOWED or not result.ndim:
-        return None
-    candidates = [(one, x.aval) for one, x in zip(operands, equation.invars, strict=True) if one]
-    origin, operand = max(candidates, key=lambda candidate: candidate[1].size)
+    candidates = [
+        (one, x.aval)
+        for one, x in zip(operands, equation.invars, strict=True)
+        if one and x.aval.ndim
+    ]
+    if name in _CONTROL_FLOW or not candidates or not getattr(result, "ndim", 0):
+        return None  # a scalar has no sharding to pass on, or to get
+    origin, operand = max(
+        candidates, key=lambda one: (one[1].size, one[0].dims is not None, one[0].index in sharded)
+    )
     if name == "transpose":
         dims = origin.dims and tuple(origin.dims[i] for i in equation.params["permutation"])
         return dataclasses.replace(origin, dims=dims)

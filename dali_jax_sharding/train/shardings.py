@@ -1,7 +1,9 @@
 """`state_shardings`: which sharding each leaf of a state gets."""
 
+import dataclasses
+import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,19 +11,22 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dali_jax_sharding.train import frameworks, moments, nnx_state, specs, trees
-from dali_jax_sharding.train.moments import Leaf, ParameterIndex
+from dali_jax_sharding.train.moments import Inheritance, Leaf, ParameterIndex
 from dali_jax_sharding.train.rules import Fsdp, PathRule, Rule, parse_rules
 from dali_jax_sharding.train.trees import PyTree
 
 
-class Inheritance(NamedTuple):
-    """Says that a leaf is made from a sharded array.
+class _Choice(NamedTuple):
+    """The spec that a leaf gets if `owner` is its parameter.
 
-    `spec` is that array's, for this leaf and this mesh. It is None if it cannot be carried over,
-    as after a `reshape`.
+    Attributes:
+        spec: None if nothing gives one.
+        failed: the `fsdp` rule that could not divide the leaf, if any.
     """
 
+    owner: Leaf | None
     spec: PartitionSpec | None
+    failed: Fsdp | None = None
 
 
 def state_shardings(state: PyTree, mesh: Mesh, rules: Iterable[Rule] = ()) -> PyTree:
@@ -53,8 +58,9 @@ def leaf_shardings(
     state: PyTree,
     mesh: Mesh,
     rules: Iterable[Rule],
-    given: PyTree = (),
+    given: PyTree = None,
     inheritances: Sequence[Inheritance | None] | None = None,
+    new: Collection[int] = (),
 ) -> list[NamedSharding | None]:
     """Lists `state_shardings` in the order of the leaves.
 
@@ -62,6 +68,7 @@ def leaf_shardings(
     parameters are there and not in `state`, and their moments must still follow them.
 
     `inheritances` has an entry for each leaf. It counts where no annotation or rule applies.
+    `new` holds the positions of the leaves that are made from no input at all.
     """
     require_mesh(mesh)
     nnx_state.refuse_untested(state)
@@ -69,25 +76,35 @@ def leaf_shardings(
     values = jax.tree.leaves(state)
     inheritances = inheritances or [None] * len(values)
     leaves = _describe_leaves(state, mesh, inheritances)
-    own, others = ParameterIndex(leaves), ParameterIndex(_given_parameters(given, mesh))
+    arguments = _given_parameters(given, mesh)
+    leaves = _with_twins(leaves, arguments, new)
+    own, others = ParameterIndex(leaves), ParameterIndex(arguments)
     unmatched = list(checked)
     undivided: dict[Fsdp, list[Leaf]] = {}
     gathered: list[Leaf] = []
+    doubtful: list[tuple[Leaf, list[Leaf]]] = []
     shardings: list[NamedSharding | None] = []
-    for leaf, value, inheritance in zip(leaves, values, inheritances, strict=True):
+    for leaf, value in zip(leaves, values, strict=True):
         if not trees.is_traceable(value):
             shardings.append(None)
             continue
-        owner = own.owner(leaf) or others.owner(leaf) if leaf.in_optimizer else None
-        # A rule that names a parameter matches its moments too. Every rule is tried, even after
-        # one has matched, so that a rule which is only overridden gives no warning.
-        names = [trees.join(one.keys) for one in (leaf, owner) if one]
-        matching = [rule for rule in checked if rule.matches(names, leaf.shape)]
-        unmatched = [rule for rule in unmatched if rule not in matching]
-        spec, failed = _choose(leaf, owner, matching, mesh)
+        owners = own.owners(leaf) or others.owners(leaf) if leaf.in_optimizer else []
+        choices = []
+        for parameter in [*owners] or [None]:
+            # A rule that names a parameter matches its moments too. Every rule is tried, even
+            # after one has matched, so that a rule which is only overridden gives no warning.
+            names = [trees.join(one.keys) for one in (leaf, parameter) if one]
+            matching = [rule for rule in checked if rule.matches(names, leaf.shape)]
+            unmatched = [rule for rule in unmatched if rule not in matching]
+            choices.append(_choose(leaf, parameter, matching, mesh))
+        # In doubt, as between a student and its teacher, take the choice that needs least memory.
+        choices.sort(key=lambda choice: -math.prod(_parts(choice.spec, leaf, mesh)))
+        owner, spec, failed = choices[0]
+        if len({_parts(choice.spec, leaf, mesh) for choice in choices}) > 1:
+            doubtful.append((leaf, [choice.owner for choice in choices if choice.owner]))
         if failed and not owner:  # naming the parameter is enough
             undivided.setdefault(failed, []).append(leaf)
-        if spec is None and inheritance:
+        if spec is None and (leaf.inheritance or (owner and owner.inheritance)):
             gathered.append(leaf)
         shardings.append(NamedSharding(mesh, PartitionSpec() if spec is None else spec))
 
@@ -104,6 +121,13 @@ def leaf_shardings(
         problems.append(
             f"{_examples(gathered)} will be replicated, though made from sharded arrays: their "
             "sharding does not carry over to this shape and mesh; add a rule for them"
+        )
+    if doubtful:
+        problems.append(
+            f"{_examples([leaf for leaf, _ in doubtful])} could belong to any of several "
+            f"parameters that are sharded differently, such as {_examples(doubtful[0][1])}, and "
+            "follow the first; to choose, put the optimizer's state beside its model, or add a "
+            "rule for it"
         )
     for problem in problems:
         warnings.warn(problem, stacklevel=3)
@@ -125,8 +149,8 @@ def _describe_leaves(
             keys,
             np.shape(value) if trees.is_array(value) else (),
             None if box is None else frameworks.annotation(box, mesh.axis_names),
-            inheritance.spec if inheritance else None,
-            optimizer is not None,
+            inheritance,
+            optimizer is not None or "opt_state" in keys,  # where a `TrainState` keeps any kind
         )
         for (keys, value), box, optimizer, inheritance in zip(
             trees.named_leaves(state), boxes, optimizers, inheritances, strict=True
@@ -135,28 +159,55 @@ def _describe_leaves(
 
 
 def _given_parameters(given: PyTree, mesh: Mesh) -> list[Leaf]:
-    """Lists the arguments that are on a mesh. On one like `mesh`, a spec is like an annotation."""
+    """Lists the arguments that are on a mesh. On one like `mesh`, a spec is like an annotation.
+
+    A replicated argument settles nothing, so that a rule can shard its moments alone (ZeRO-1).
+    """
     leaves = []
     for keys, value in trees.named_leaves(given):
         sharding = getattr(value, "sharding", None)
-        if isinstance(sharding, NamedSharding):
-            settled = sharding.spec if sharding.mesh.shape == mesh.shape else None
-            leaves.append(Leaf(keys, value.shape, settled, specs.spec_on(mesh, value), False))
+        if specs.is_split(value):
+            settled = isinstance(sharding, NamedSharding) and sharding.mesh.shape == mesh.shape
+            annotation = value.sharding.spec if settled else None
+            inheritance = Inheritance(specs.spec_on(mesh, value))
+            leaves.append(Leaf(keys, value.shape, annotation, inheritance, False))
+        elif isinstance(sharding, NamedSharding):
+            leaves.append(Leaf(keys, value.shape, None, None, False))
     return leaves
+
+
+def _with_twins(leaves: Sequence[Leaf], arguments: Sequence[Leaf], new: Collection[int]) -> list[Leaf]:
+    """Lets a new leaf inherit from a sharded weight of the same name and shape.
+
+    A hand-written optimizer makes its moments with `zeros_like`, which leaves no trace of the
+    weight in the program, and nothing marks them as an optimizer's.
+    """
+    weights = ParameterIndex([one for one in (*leaves, *arguments) if one.inheritance])
+    found = list(leaves)
+    for i in new:
+        leaf = leaves[i]
+        twins = [one for one in weights.owners(leaf) if one.shape == leaf.shape]
+        if twins and not leaf.in_optimizer:
+            found[i] = dataclasses.replace(leaf, inheritance=twins[0].inheritance)
+    return found
+
+
+def _parts(spec: PartitionSpec | None, leaf: Leaf, mesh: Mesh) -> tuple[int, ...]:
+    """Counts the parts that a spec cuts each of a leaf's dimensions into."""
+    entries = specs.entries(PartitionSpec() if spec is None else spec, len(leaf.shape))
+    return tuple(specs.count_parts(entry, mesh) for entry in entries)
 
 
 def _choose(
     leaf: Leaf, owner: Leaf | None, matching: Sequence[Fsdp | PathRule], mesh: Mesh
-) -> tuple[PartitionSpec | None, Fsdp | None]:
-    """Returns a leaf's spec, or None if nothing gives one; and the `fsdp` that could not divide it.
-
-    `owner` is the parameter of an optimizer's leaf, and `matching` are the rules that match.
-    """
+) -> _Choice:
+    """`owner` is the parameter of an optimizer's leaf, and `matching` are the rules that match."""
     family = [one for one in (leaf, owner) if one]
     annotation = next((one.annotation for one in family if one.annotation is not None), None)
-    inherited = next((one.inherited for one in family if one.inherited is not None), None)
+    carried = (one.inheritance.spec for one in family if one.inheritance)
+    inherited = next((spec for spec in carried if spec is not None), None)
     if not leaf.shape or (owner and owner.shape != leaf.shape):
-        return PartitionSpec(), None  # a scalar, or one of Adafactor's statistics
+        return _Choice(owner, PartitionSpec())  # a scalar, or one of Adafactor's statistics
     orphan = leaf.in_optimizer and not owner
     spec, failed = annotation, None
     for rule in matching:
@@ -177,9 +228,9 @@ def _choose(
         spec, failed = inherited, None
     if spec is not None:
         if orphan and moments.is_statistic(leaf, spec):
-            return PartitionSpec(), None
+            return _Choice(owner, PartitionSpec())
         specs.require_fit(trees.join(leaf.keys), leaf.shape, spec, mesh)
-    return spec, failed
+    return _Choice(owner, spec, failed)
 
 
 def _examples(leaves: Sequence[Leaf]) -> str:

@@ -2,7 +2,10 @@
 
 import math
 
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from dali_jax_sharding._util import compat
 
 Shape = tuple[int, ...]
 Entry = str | tuple[str, ...] | None
@@ -61,9 +64,16 @@ def add_axes(spec: PartitionSpec, axes: Entry, shape: Shape, mesh: Mesh) -> Part
     return PartitionSpec(*result)
 
 
+def _sharding_of(array: object) -> Sharding | None:
+    if not compat.is_tracer(array):
+        return getattr(array, "sharding", None)
+    typed = jax.typeof(array).sharding  # inside a transform, only Explicit axes are known
+    return typed if used_axes(typed.spec) else None
+
+
 def is_split(array: object) -> bool:
     """Says whether an array, or a shape with a sharding, is divided among devices."""
-    sharding = getattr(array, "sharding", None)
+    sharding = _sharding_of(array)
     return sharding is not None and not sharding.is_fully_replicated
 
 
@@ -73,7 +83,7 @@ def spec_on(mesh: Mesh, array: object) -> PartitionSpec | None:
     The array may be on another mesh. Axes are matched by name, and those that `mesh` lacks are
     dropped, as are the entries that no longer divide their dimension.
     """
-    sharding = getattr(array, "sharding", None)
+    sharding = _sharding_of(array)
     if not isinstance(sharding, NamedSharding):
         return None
     kept: list[Entry] = []

@@ -193,3 +193,24 @@ def test_compiler_options_reach_the_compiler(tmp_path):
 def test_wrong_options(options, error, message):
     with pytest.raises(error, match=message):
         djs.jit_step(lambda a, b: a, **options)
+
+
+@pytest.mark.parametrize("transform", [nnx.remat, nnx.jit])
+def test_only_real_writes_are_reported_through_flax_transforms(transform):
+    def read(model):
+        return model.layer[...] * 2
+
+    def write(model):
+        model.seen[...] += 1
+
+    model = models.Probe(nnx.Param(jnp.full(3, 4.0)))
+    doubled = djs.jit_step(lambda model: transform(read)(model), update=False)(model)
+    np.testing.assert_array_equal(doubled, [8] * 3)
+    with pytest.warns(UserWarning, match=r"\['model/seen'\]"):
+        djs.jit_step(lambda model: transform(write)(model), update=False)(model)
+
+
+def test_a_frozen_number_keeps_its_weak_type():
+    state = {"w": jax.device_put(jnp.ones(4, jnp.bfloat16), NamedSharding(GRID, P())), "scale": 0.5}
+    result = djs.jit_step(lambda state: state["w"] * state["scale"], update=False)(state)
+    assert result.dtype == jnp.bfloat16 and np.all(result == 0.5)

@@ -126,6 +126,8 @@ def converted(w):
         "scaled": jnp.where(w > 0, w * 2, 0).T,
         "quantized": (w * 8).round().astype(jnp.int8),
         "copy": jnp.array(w),
+        "magnitude": jnp.sign(w) * jax.nn.relu(jnp.abs(w)) ** 2,
+        "merged": jnp.ones((256, 2)) @ jnp.zeros((2, 64)) + w,
     }
 
 
@@ -174,6 +176,7 @@ def test_a_sharding_carries_over_to_another_mesh_by_axis_name():
         (lambda: on(BOTH), lambda w: w.reshape(64, 256)),
         (lambda: on(BOTH), lambda w: jnp.stack([w, w])),
         (lambda: on(BOTH), lambda w: jnp.pad(w, [(0, 8), (0, 0)])),
+        (lambda: on(BOTH), lambda w: jnp.sort(w, axis=0)),
     ],
 )
 def test_a_sharding_that_is_lost_gives_a_warning(given, change):
@@ -181,6 +184,63 @@ def test_a_sharding_that_is_lost_gives_a_warning(given, change):
         djs.init_state(lambda w: {"w": change(w)}, given(), mesh=GRID, abstract=True)
     state = djs.init_state(lambda w: {"w": change(w)}, given(), mesh=GRID, rules=[djs.fsdp("data")])
     np.testing.assert_array_equal(state["w"], change(W))
+
+
+def test_a_sum_inherits_from_its_sharded_term():
+    state = djs.init_state(lambda a, b: a + b, W, on(BOTH), mesh=GRID, abstract=True)
+    assert state.sharding.spec == BOTH
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_moments_that_could_belong_to_either_of_two_models(order):
+    def init(*models):
+        return *models, ADAM.init(models[0])
+
+    given = [{"w": on(P())}, {"w": on(BOTH)}][::order]
+    with pytest.warns(UserWarning, match="'2/0/mu/w'.* could belong to any"):
+        state = djs.init_state(init, *given, mesh=GRID, abstract=True)
+    assert state[2][0].mu["w"].sharding.spec == BOTH
+    state = djs.init_state(init, *given, mesh=GRID, rules=[("mu|nu", P("data"))], abstract=True)
+    assert state[2][0].mu["w"].sharding.spec == P("data")
+
+
+def test_the_moments_of_a_hand_written_optimizer_follow_too():
+    def zeros(params):
+        return jax.tree.map(jnp.zeros_like, params)
+
+    options = {"mesh": GRID, "abstract": True}
+    given = {"w": on(BOTH)}
+    state = djs.init_state(lambda p: {"params": p, "momentum": zeros(p)}, given, **options)
+    assert state["momentum"]["w"].sharding.spec == BOTH
+    assert djs.init_state(zeros, given, **options)["w"].sharding.spec == BOTH
+    state = djs.init_state(
+        lambda p: {"params": p, "opt_state": zeros(p)},
+        {"w": W},
+        rules=[("params", BOTH)],
+        **options,
+    )
+    assert state["opt_state"]["w"].sharding.spec == BOTH
+
+
+def test_an_optimizer_alone():
+    options = {"mesh": GRID, "abstract": True}
+    moments, _ = djs.init_state(ADAM.init, {"w": on(P())}, rules=[djs.fsdp("data")], **options)
+    assert moments.mu["w"].sharding.spec == P("data", None)
+    elsewhere = {"w": on(P("x"), grid=Mesh(jax.devices(), ("x",)))}
+    with pytest.warns(UserWarning, match="'0/mu/w'.* will be replicated"):
+        djs.init_state(ADAM.init, elsewhere, **options)
+
+
+def test_closed_over_weights_on_explicit_axes_say_what_to_do():
+    given = on(BOTH, grid=EXPLICIT)
+    with pytest.raises(ValueError, match="pass them to init_state as arguments"):
+        djs.init_state(lambda: given * 2, mesh=EXPLICIT)
+
+
+def test_explicit_axes_are_inherited_inside_a_transform():
+    init = jax.jit(lambda w: djs.init_state(from_plain, {"w": w}, mesh=EXPLICIT))
+    params, (moments, _) = init(on(BOTH, grid=EXPLICIT))
+    assert params["w"].sharding.spec == moments.mu["w"].sharding.spec == BOTH
 
 
 @pytest.mark.parametrize("source", ["NumPy", "one device"])

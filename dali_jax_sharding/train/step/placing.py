@@ -9,7 +9,8 @@ from jax.sharding import Mesh, NamedSharding
 
 from dali_jax_sharding._util import compat
 from dali_jax_sharding.train import specs
-from dali_jax_sharding.train.shardings import Inheritance, leaf_shardings
+from dali_jax_sharding.train.moments import Inheritance
+from dali_jax_sharding.train.shardings import leaf_shardings
 from dali_jax_sharding.train.trees import PyTree
 
 

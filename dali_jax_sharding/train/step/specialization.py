@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -85,17 +86,28 @@ class Specialization:
         self.assumptions = (others.static, self._traced_slots, self.skeleton, graph)
         mesh = placing.common_mesh(options.mesh, self._named_leaves(pure, others))
         arrays = self.skeleton.select(jax.tree.leaves(pure))
-        self.placements: list[NamedSharding | None] = []
-        if mesh is not None and not all(map(placing.is_placed, arrays)):
-            defaults = self.skeleton.select(placing.default_shardings(pure, mesh))
-            pairs = zip(arrays, defaults, strict=True)
-            self.placements = [None if placing.is_placed(x) else default for x, default in pairs]
+        self.placements = self._placements(pure, arrays, mesh)
         updated, frozen = self.separate(arrays)
         self.frozen_on_devices = [hasattr(x, "sharding") for x in frozen]
         self.may_share_buffers = bool(others.donated) or donation.could_share(
             updated, jax.tree.leaves(others.kept)
         )
         self.jitted = self._jit(updated, _mesh_for_tracing(mesh, pure))
+
+    def _placements(
+        self, pure: PyTree, arrays: list[Any], mesh: Mesh | None
+    ) -> list[NamedSharding | None]:
+        # A frozen Python number goes to `jit` as it is. So it stays weakly typed, and does not turn
+        # the bfloat16 that it multiplies into float32.
+        ready = [
+            placing.is_placed(x) or not (update or trees.is_array(x))
+            for update, span in zip(self._options.update, self._spans, strict=True)
+            for x in arrays[span]
+        ]
+        if mesh is None or all(ready):
+            return []
+        defaults = self.skeleton.select(placing.default_shardings(pure, mesh))
+        return [None if done else default for done, default in zip(ready, defaults, strict=True)]
 
     def separate(self, arrays: list[Any]) -> tuple[list[Any], list[Any]]:
         """Sorts the arrays of all states into those of the updated states and of the frozen."""
@@ -141,7 +153,9 @@ class Specialization:
             kept: list[PyTree],
         ) -> tuple[list[jax.Array], PyTree]:
             with compat.use_mesh_in_trace(mesh) if mesh else contextlib.nullcontext():
-                return self._trace(updated, frozen, donated + kept)
+                step = functools.partial(self._trace, updated, donated + kept)
+                has_nnx = any(i in self._nnx_positions for i in self._frozen)
+                return writes.trace_and_warn(step, frozen, has_nnx)
 
         run.__name__ = getattr(options.fn, "__name__", "step")  # for profiles and compiler logs
         return jax.jit(
@@ -152,8 +166,8 @@ class Specialization:
         )
 
     def _trace(
-        self, updated: list[jax.Array], frozen: list[jax.Array], traced: list[PyTree]
-    ) -> tuple[list[jax.Array], PyTree]:
+        self, updated: list[jax.Array], traced: list[PyTree], frozen: list[jax.Array]
+    ) -> tuple[tuple[list[jax.Array], PyTree], writes.Changes]:
         """Runs under `jit`: rebuilds the arguments, calls the step, and flattens the new states."""
         nnx_positions = self._nnx_positions
         pure = self._fill(self._updated, updated) | self._fill(self._frozen, frozen)
@@ -165,9 +179,9 @@ class Specialization:
         if nnx_positions:
             result, found = results.hide_nnx_objects(result, [states[i] for i in nnx_positions])
             self._returns_nnx_objects |= found
-        writes.warn_of_changes(on_entry, self._frozen_leaves(states))
+        changes = writes.changes(on_entry, self._frozen_leaves(states))
         if not self._updated:
-            return [], result
+            return ([], result), changes
 
         # Built a second time, because the step may have changed the first one's dicts in place.
         old = self._fill(self._updated, updated)
@@ -186,7 +200,7 @@ class Specialization:
                 "train() and eval() do; make that change outside the step"
             )
         arrays = [self._skeletons[i].select(jax.tree.leaves(new[i])) for i in self._updated]
-        return list(itertools.chain.from_iterable(arrays)), result
+        return (list(itertools.chain.from_iterable(arrays)), result), changes
 
     def _frozen_leaves(self, states: Sequence[PyTree]) -> dict[trees.Keys, object]:
         if not self._frozen:
