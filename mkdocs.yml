@@ -21,6 +21,7 @@ nav:
   - Training steps: training.md
   - From pmap: from-pmap.md
   - From NVIDIA's plugin: from-nvidia.md
+  - From other loaders: from-other-loaders.md
   - Command line: command-line.md
   - Performance: performance.md
   - Architecture: architecture.md
