@@ -19,7 +19,8 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'jax[cuda12]'")
 # used. Were it forbidden to, every process that a test starts would compile JAX again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-newest test-s3 test-tensorflow lint docs bench clean
+.PHONY: demo test test-all test-oldest test-newest test-s3 test-tensorflow lint docs bench \
+	comparison clean
 
 # $(call environment,PYTHON,EXTRAS,MORE REQUIREMENTS)
 define environment
@@ -80,6 +81,10 @@ docs: .venv/test/ready
 
 bench: .venv/bench/ready
 	$(<D)/bin/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(BENCH_ARGS)
+
+# Reproduces the README's table of features, and fails if that differs.
+comparison: .venv/bench/ready
+	$(<D)/bin/python -m benchmarks.comparison
 
 clean:
 	rm -rf .venv build site *.egg-info
