@@ -151,3 +151,17 @@ def test_a_folder_of_tensorflow_datasets(tmp_path):
     (folder / "pets-train.tfrecord-00001-of-00002").unlink()
     with pytest.raises(ValueError, match="has 1 shards, but their names count 2"):
         djs.TFRecords(folder)
+
+
+def test_class_names_as_an_editor_saves_them(tmp_path):
+    def classes(content):
+        (tmp_path / "label.labels.txt").write_bytes(content)
+        return djs.TFRecords(tmp_path).classes
+
+    write_records(tmp_path / "food-train.tfrecord-00000-of-00001", [{"label": [0]}])
+    for end in ("\n", "\r\n", "\r"):
+        assert classes(f"crêpe{end}hot dog {end}{end}".encode("utf-8-sig")) == ["crêpe", "hot dog"]
+    assert classes(b"") is None
+    for encoding in ("cp1252", "utf-16"):
+        with pytest.raises(ValueError, match="label.labels.txt are not UTF-8"):
+            classes("crêpe\n".encode(encoding))

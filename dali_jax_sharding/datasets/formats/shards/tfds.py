@@ -60,5 +60,10 @@ def class_names(storage: Storage, files: Sequence[str], feature: str) -> list[st
             return None
     except Refused:  # a store may refuse to say that an object does not exist
         return None
-    lines = storage.read(path).decode("utf-8-sig", errors="replace").split("\n")
-    return [line.strip() for line in lines if line.strip()]
+    try:
+        text = storage.read(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"the class names in {path} are not UTF-8 at byte {error.start:,}; save them as UTF-8"
+        ) from error
+    return [name for line in re.split("[\r\n]", text) if (name := line.strip())] or None
