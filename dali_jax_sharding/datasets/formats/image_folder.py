@@ -16,7 +16,7 @@ from dali_jax_sharding.datasets.formats.labelled_files import (
 from dali_jax_sharding.datasets.formats.paths import StorageOptions, locate_one, refuse_unused
 from dali_jax_sharding.datasets.storage import Entry, FileStatus, Path, Storage
 
-_EXTENSIONS = tuple(
+IMAGE_ENDINGS = tuple(
     ".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .jp2 .pnm .ppm .pgm .pbm".split()
 )
 
@@ -48,6 +48,8 @@ class ImageFolder(LabelledFiles):
     """
 
     classes: list[str]
+    _broken_links: list[str] | None = None
+    """If a subclass sets a list here, it gets the paths of broken links, and the warning not."""
 
     def __init__(
         self,
@@ -62,8 +64,8 @@ class ImageFolder(LabelledFiles):
         if not storage.is_folder(root):
             raise ValueError(f"{root!r} is not a folder; for a list of files use Manifest")
         given = None if classes is None else class_list(classes)
-        endings = _EXTENSIONS if extensions is None else _checked_endings(extensions)
-        listing, scan = Listing(storage, root), _Scan(storage, root, endings)
+        endings = IMAGE_ENDINGS if extensions is None else _checked_endings(extensions)
+        listing, scan = Listing(storage, root), _Scan(storage, root, endings, self._broken_links)
         owners: list[str] = []
         with Progress("Listing images") as progress:
             for folder in scan.class_folders:
@@ -131,15 +133,17 @@ def _doubts_about_labels(scan: "_Scan", classes: Sequence[str], root: str) -> It
 class _Scan:
     """Finds the class folders and their images, and counts the files that it passes over."""
 
-    def __init__(self, storage: Storage, root: str, endings: tuple[str, ...]) -> None:
-        self._storage, self._endings = storage, endings
+    def __init__(
+        self, storage: Storage, root: str, endings: tuple[str, ...], broken_links: list[str] | None
+    ) -> None:
+        self._storage, self._endings, self._broken_links = storage, endings, broken_links
         folders.list_trees_ahead(storage, [root])
         self.passed_over, self.example = 0, ""
         self.other_endings = collections.Counter[str]()
         found = []
         for entry in folders.entries(storage, root):
             if not folders.is_folder(entry):
-                self._pass_over(entry.name)
+                self._pass_over(entry.name, entry)
             elif not folders.is_hidden(entry):
                 found.append((entry, storage.identity(entry.path)))
         # A link to another class, such as `latest`, is no class, and nor is a link up the tree.
@@ -160,7 +164,7 @@ class _Scan:
             if wanted and not hidden and (status := self._storage.status(entry.path)):
                 yield name, status
                 continue
-            self._pass_over(name)
+            self._pass_over(name, entry)
             if not wanted and not hidden and (ending := os.path.splitext(name)[1]):
                 self.other_endings[ending.lower()] += 1
 
@@ -169,6 +173,10 @@ class _Scan:
         common = [ending for ending, _ in self.other_endings.most_common(3)]
         return f"extensions={common}" if common else "extensions="
 
-    def _pass_over(self, name: str) -> None:
+    def _pass_over(self, name: str, entry: Entry) -> None:
+        broken = entry.is_symlink() and self._storage.identity(entry.path) is None
+        if broken and self._broken_links is not None and not folders.is_hidden(entry):
+            self._broken_links.append(entry.path)
+            return
         self.passed_over += 1
         self.example = self.example or name
