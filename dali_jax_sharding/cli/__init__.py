@@ -2,23 +2,25 @@
 
 import importlib
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
 
-from dali_jax_sharding.cli.output import plain
-from dali_jax_sharding.cli.parser import PROGRAM, make_parser
-
-_ARGUMENT = re.compile(r"\b(root|classes|delimiter|encoding|skip_rows|header|\w+_column)=")
+from dali_jax_sharding.cli import messages
+from dali_jax_sharding.cli.output import say
+from dali_jax_sharding.cli.parser import make_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 if all is well, 1 for bad data or a failed check, and 2 for a wrong request."""
     options = make_parser().parse_args(argv)
+
+    def report(kind: str, message: object) -> None:
+        say(kind, messages.with_flags(str(message), options))
+
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *where, **more: _say("warning", message)
+            warnings.showwarning = lambda message, *where, **more: report("warning", message)
             # All the commands that use devices have this flag. `doctor` uses them in a child.
             if "cpu_devices" in options and options.command != "doctor":
                 start_jax(options.cpu_devices)
@@ -29,11 +31,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except ImportError as error:
-        extra = options.command if error.name in ("PIL", "sklearn", "optax") else None
-        _say("error", f'{error}; in a clone, run: pip install ".[{extra}]"' if extra else error)
+        say("error", messages.missing_extra(error, options.command))
+        return 2
+    except messages.UserCodeError as error:
+        say("error", str(error))
         return 2
     except (ValueError, TypeError, OSError, RuntimeError) as error:
-        _say("error", error)
+        report("error", error)
         return 1 if isinstance(error, RuntimeError) else 2  # a DataError is a RuntimeError
 
 
@@ -52,9 +56,3 @@ def start_jax(cpu_devices: int | None) -> None:
             f"JAX cannot start with JAX_PLATFORMS={platforms} ({str(error) or 'no such device'}); "
             "install the driver and JAX's plugin for it, or unset JAX_PLATFORMS"
         ) from error
-
-
-def _say(kind: str, message: object) -> None:
-    """Prints one line, with `Manifest`'s arguments spelt as the flags that stand for them."""
-    line = _ARGUMENT.sub(lambda match: "--" + match[1].replace("_", "-") + " ", str(message))
-    print(f"{PROGRAM}: {kind}: {plain(' '.join(line.split()))}", file=sys.stderr)

@@ -1,17 +1,24 @@
-"""`bench`: the standard training transform on the user's data, with several settings."""
+"""`bench`: the speed of loading the user's data, with several settings."""
 
 import argparse
+import contextlib
 import itertools
 import json
 import statistics
+import sys
 import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 
 from dali_jax_sharding._util import arguments
 from dali_jax_sharding._util.progress import Progress
-from dali_jax_sharding.cli import inputs
-from dali_jax_sharding.cli.output import columns
+from dali_jax_sharding.cli import collation, devices, user_transform
+from dali_jax_sharding.cli.data import Data, open_data
+from dali_jax_sharding.cli.output import columns, decoders_silenced, plain
+from dali_jax_sharding.dali.graph import Transform
+from dali_jax_sharding.datasets.dataset import Dataset
 from dali_jax_sharding.entry_points.load import load
 from dali_jax_sharding.transforms.ready import random_resized_crop
 
@@ -24,63 +31,108 @@ _ADVICE = {
 """For each stage of `stats()`, its name and what helps when it is the limit."""
 
 
-def _measure(
-    dataset: inputs.LabelledFiles, batch_size: int, seconds: float, num_threads: int, prefetch: int
-) -> dict[str, float]:
-    """Measures images per second with one setting, and each stage's share of the time."""
+class _Work(NamedTuple):
+    """What is measured."""
+
+    title: str
+    unit: str
+    dataset: Dataset
+    transform: Transform | None
+
+
+def _choose_work(data: Data, own: Transform | None) -> _Work:
+    if own:
+        return _Work(f"The transform {data.options.transform}", "samples", data.dataset, own)
+    numeric = [n for n, field in data.fields.items() if field.dtype is not None and not field.rare]
+    if data.image:
+        labels = [data.label] if data.label in numeric else []
+        dataset = data.only([data.image, *filter(None, labels)])
+        crop = random_resized_crop(224, field=data.image)
+        title = f"Random crop of {data.image!r}, resize to 224x224 and flip"
+        return _Work(title, "images", dataset, crop)
+    if not numeric:
+        raise ValueError(
+            f"there is nothing to load, since a batch holds only numbers and bytes, and the fields "
+            f"are {data.listed_fields()}; if a column holds paths, name it with --files"
+        )
+    return _Work(f"Plain loading of {', '.join(numeric)}", "samples", data.only(numeric), None)
+
+
+def _measure(work: _Work, seconds: float, **options: Any) -> dict[str, float]:
+    """Measures samples per second with some of `load`'s options, and each stage's share."""
     with load(
-        dataset,
-        random_resized_crop(224),
-        batch_size=batch_size,
-        sharding=inputs.over_local_devices(),
+        work.dataset,
+        work.transform,
+        sharding=devices.over_local_devices(),
         shuffle=True,
-        prefetch=prefetch,
-        num_threads=num_threads,
+        mask=collation.MASK,
+        **options,
     ) as batches:
-        for _ in range(prefetch + 2):  # what was made before the clock starts must not count
+        # What was made before the clock starts must not count.
+        for _ in range(options["prefetch"] + 2):
             next(iter(batches))
         before, start, steps = batches.stats(), time.perf_counter(), 0
         while not steps or time.perf_counter() - start < seconds:
             jax.block_until_ready(next(iter(batches)))
             steps += 1
-        rate, after = steps * batch_size / (time.perf_counter() - start), batches.stats()
+        rate, after = steps * options["batch_size"] / (time.perf_counter() - start), batches.stats()
     spent = {stage: after[f"{stage}_seconds"] - before[f"{stage}_seconds"] for stage in _ADVICE}
     return {"rate": rate, **{stage: spent[stage] / sum(spent.values()) for stage in spent}}
 
 
-def _summary(threads: int, prefetch: int, rounds: list[dict[str, float]]) -> dict[str, float]:
-    shares = {stage: statistics.mean(one[stage] for one in rounds) for stage in _ADVICE}
-    return {
-        "num_threads": threads,
-        "prefetch": prefetch,
-        "images_per_second": round(statistics.median(one["rate"] for one in rounds)),
-        **{f"{stage}_percent": round(100 * share) for stage, share in shares.items()},
-    }
+def _compare(
+    work: _Work, batch_size: int, seconds: float, collate: Mapping[str, collation.PadToLargest]
+) -> list[dict[str, float]]:
+    """Gives the figures of each setting."""
+    cores = arguments.usable_cores()
+    # The threads are DALI's, so without a transform they make no difference.
+    threads = sorted({max(1, cores // 2), cores, 2 * cores}) if work.transform else [cores]
+    settings = list(itertools.product(threads, (1, 2, 4)))
+    rounds: dict[tuple[int, int], list[dict[str, float]]] = {setting: [] for setting in settings}
+    with decoders_silenced(), Progress("Measuring", _ROUNDS * len(settings)) as progress:
+        for count, prefetch in settings * _ROUNDS:  # in turns, so that a busy moment slows all
+            options = {"batch_size": batch_size, "num_threads": count, "prefetch": prefetch}
+            rounds[count, prefetch].append(
+                _measure(work, seconds / _ROUNDS, collate=collate, **options)
+            )
+            progress.advance()
+    return [
+        {
+            "num_threads": count,
+            "prefetch": prefetch,
+            f"{work.unit}_per_second": round(statistics.median(one["rate"] for one in measured)),
+            **{
+                f"{stage}_percent": round(100 * statistics.mean(one[stage] for one in measured))
+                for stage in _ADVICE
+            },
+        }
+        for (count, prefetch), measured in rounds.items()
+    ]
 
 
 def run(options: argparse.Namespace) -> int:
-    dataset = inputs.open_dataset(options)
-    batch_size = options.batch_size or inputs.default_batch_size(16, 64)
-    cores = arguments.usable_cores()
-    settings = list(itertools.product(sorted({max(1, cores // 2), cores, 2 * cores}), (1, 2, 4)))
-    rounds: dict[tuple[int, int], list[dict[str, float]]] = {setting: [] for setting in settings}
-    with Progress("Measuring", _ROUNDS * len(settings)) as progress:
-        for setting in settings * _ROUNDS:  # in turns, so that a busy moment slows all of them
-            rounds[setting].append(
-                _measure(dataset, batch_size, options.seconds / _ROUNDS, *setting)
-            )
-            progress.advance()
-    results = [_summary(*setting, measured) for setting, measured in rounds.items()]
-    best = max(results, key=lambda one: one["images_per_second"])
+    own = user_transform.imported(options)
+    data = open_data(options)
+    work = _choose_work(data, own)
+    batch_size = options.batch_size or devices.default_batch_size(16, 64)
+    collate = collation.for_outputs(work.dataset, work.transform)
+    with contextlib.redirect_stdout(sys.stderr):  # what a transform prints would spoil JSON
+        results = _compare(work, batch_size, options.seconds, collate)
+    rate = f"{work.unit}_per_second"
+    best = max(results, key=lambda one: one[rate])
     limit = max(_ADVICE, key=lambda stage: best[f"{stage}_percent"])
-    devices = f"{jax.local_device_count()} {jax.default_backend()} device(s)"
+    padded = [name for name in collate if collate[name].ragged]
+    onto = f"{jax.local_device_count()} {jax.default_backend()} device(s)"
     if options.json:
-        run_with = {"devices": devices, "batch_size": batch_size}
+        run_with = {"kind": data.kind, "devices": onto, "batch_size": batch_size, "padded": padded}
         print(json.dumps({**run_with, "results": results, "best": best, "limit": limit}))
         return 0
-    print(f"Random crop, resize to 224x224 and flip; batches of {batch_size} onto {devices}")
+    print(plain(f"{work.title}; batches of {batch_size} onto {onto}"))
+    print(data.read_as)
+    if padded:
+        print(plain(f"Padded to the largest in each batch: {', '.join(padded)}"))
     print(columns([tuple(results[0]), *(tuple(one.values()) for one in results)]))
     chosen = f"num_threads={best['num_threads']}, prefetch={best['prefetch']}"
-    print(f"Best: {chosen}, at {best['images_per_second']:,} images per second")
+    print(f"Best: {chosen}, at {best[rate]:,} {work.unit} per second")
     print(f"The limit there is {_ADVICE[limit]}")
     return 0

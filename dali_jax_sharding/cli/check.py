@@ -1,99 +1,130 @@
-"""`check`: decode every file."""
+"""`check`: read and decode every sample, and report."""
 
 import argparse
 import collections
-import contextlib
 import json
-import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from nvidia.dali import fn
 
-from dali_jax_sharding._util.progress import Progress
-from dali_jax_sharding.cli import inputs
-from dali_jax_sharding.cli.output import columns
-from dali_jax_sharding.datasets.contract import Readable
-from dali_jax_sharding.indexed.blocks import Fault
-from dali_jax_sharding.indexed.prepared import PreparedDataset
-from dali_jax_sharding.indexed.scan import Scan
+from dali_jax_sharding.cli import media, messages
+from dali_jax_sharding.cli.data import Data, open_data
+from dali_jax_sharding.cli.output import columns, decoders_silenced, plain, say, without_secrets
+from dali_jax_sharding.cli.survey import Sizes, Sounds, Survey, survey
 
 _CLASSES_SHOWN = 40
+_SPREAD = ("min", "median", "max")
+_KINDS_OF_FILES = ("class-folders", "manifest", "files")
 
-
-def _shape(sample: dict[str, Any]) -> dict[str, Any]:
-    return {"shape": fn.decoders.image(sample["data"]).shape()}
-
-
-@contextlib.contextmanager
-def _decoders_silenced() -> Iterator[None]:
-    """The decoders write to standard error themselves, and never name the file."""
-    sys.stderr.flush()
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-
-
-def _decode_all(
-    dataset: Readable,
-) -> tuple[collections.Counter[tuple[int, int]], list[dict[str, str]]]:
-    """Returns how many images have each width and height, and the bad files."""
-    sizes: collections.Counter[tuple[int, int]] = collections.Counter()
-    bad = []
-    with (
-        Scan(PreparedDataset.of(dataset, _shape)) as scan,
-        Progress("Decoding", len(dataset)) as progress,
-    ):
-        blocks, transformer = scan.blocks(), scan.transformer
-        while True:
-            with _decoders_silenced():
-                if (block := next(blocks, None)) is None:
-                    break
-                pieces = list(transformer.search(block, transformer.attempt(block)))
-            for row, result in pieces:
-                if isinstance(result, Fault):
-                    path = dataset._sample_name(int(block.indices[row]))
-                    bad.append({"path": path, "reason": result.reason})
-                else:
-                    shapes = np.asarray(result["shape"]).tolist()
-                    sizes.update((width, height) for height, width, _ in shapes)
-            progress.advance(len(block))
-    return sizes, bad
+Report = dict[str, Any]
+"""What `--json` prints."""
 
 
 def run(options: argparse.Namespace) -> int:
-    dataset = inputs.open_dataset(options)
-    sizes, bad = _decode_all(dataset)
-    counts = np.bincount(dataset.column("label"), minlength=len(dataset.classes)).tolist()
-    classes = dict(zip(dataset.classes, counts, strict=True))
-    each = np.array(list(sizes.elements())).reshape(-1, 2)
-    spread = {
-        side: dict(
-            zip(("min", "median", "max"), map(int, np.percentile(v, [0, 50, 100])), strict=True)
-        )
-        for side, v in zip(("width", "height"), each.T, strict=True)
-        if len(v)
+    data = open_data(options, find_broken_links=True)
+    with decoders_silenced():
+        found = survey(data)
+    report = _report(data, found)
+    print(json.dumps(report) if options.json else "\n".join(_lines(data, report)))
+    if data.kind == "files" and not all(media.by_name(name) for name, _ in found.bad):
+        say("warning", "every file counts as a sample; to leave some out, give a pattern as DATA")
+    return int(bool(found.bad))
+
+
+def _report(data: Data, found: Survey) -> Report:
+    images = {name: _size_figures(sizes) for name, sizes in found.sizes.items()}
+    classes = dict.fromkeys(data.dataset.classes or (), 0)
+    for label in sorted(found.labels.keys() - {None}):
+        classes[without_secrets(data.class_name(label))] = found.labels[label]
+    return {
+        "kind": data.kind,
+        "files": len(data.dataset) + len(data.broken_links),
+        "bad": [
+            {"path": name, "reason": without_secrets(messages.with_flags(reason, data.options))}
+            for name, reason in found.bad
+        ],
+        "fields": {name: str(field) for name, field in data.fields.items()},
+        "classes": classes,
+        "sizes": images[data.image] if data.image else _size_figures(Sizes()),
+        "images": images,
+        "audio": {name: _sound_figures(sounds) for name, sounds in found.sounds.items()},
     }
+
+
+def _spread(counts: Iterable[tuple[float, int]]) -> dict[str, float]:
+    """Takes values, each with how often it occurs."""
+    values, repeats = zip(*counts, strict=True)
+    figures = np.percentile(np.repeat(values, repeats), [0, 50, 100]).tolist()
+    return dict(zip(_SPREAD, figures, strict=True))
+
+
+def _size_figures(sizes: Sizes) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
+    for axis, side in enumerate(("width", "height") if sizes else ()):
+        spread = _spread((size[axis], count) for size, count in sizes.items())
+        figures[side] = {name: int(value) for name, value in spread.items()}
     common = {f"{width}x{height}": count for (width, height), count in sizes.most_common(5)}
-    if options.json:
-        figures = {**spread, "distinct": len(sizes), "most_common": common}
-        print(json.dumps({"files": len(dataset), "bad": bad, "classes": classes, "sizes": figures}))
-        return int(bool(bad))
-    print(f"{len(dataset):,} files in {len(classes):,} classes, {len(bad):,} bad")
-    print("Classes\n" + columns(list(classes.items())[:_CLASSES_SHOWN]))
+    return {**figures, "distinct": len(sizes), "most_common": common}
+
+
+def _sound_figures(sounds: Sounds) -> dict[str, Any]:
+    rates, channels = collections.Counter[int](), collections.Counter[int]()
+    for (rate, width, _), count in sounds.items():
+        rates[rate] += count
+        channels[width] += count
+    figures: dict[str, Any] = {
+        "sample_rates": dict(rates.most_common()),
+        "channels": dict(channels.most_common()),
+    }
+    if durations := [(frames / rate, count) for (rate, _, frames), count in sounds.items()]:
+        seconds = {**_spread(durations), "total": sum(one * count for one, count in durations)}
+        figures["seconds"] = {name: round(value, 3) for name, value in seconds.items()}
+    return figures
+
+
+def _lines(data: Data, report: Report) -> Iterator[str]:
+    noun = "files" if data.kind in _KINDS_OF_FILES else "samples"
+    classes, bad = report["classes"], report["bad"]
+    within = f" in {len(classes):,} classes" if classes else ""
+    yield f"{report['files']:,} {noun}{within}, {len(bad):,} bad"
+    yield data.read_as
+    yield "Fields"
+    yield columns((name, kind, _treatment(data, name)) for name, kind in report["fields"].items())
+    if classes:
+        yield "Classes\n" + columns(list(classes.items())[:_CLASSES_SHOWN])
     if len(classes) > _CLASSES_SHOWN:
-        print(f"  and more, with {min(counts):,} to {max(counts):,} files; --json lists them all")
-    if sizes:
-        rows = [(side, *values.values()) for side, values in spread.items()]
-        print(f"Sizes ({len(sizes):,} distinct)\n" + columns([("", "min", "median", "max"), *rows]))
-        print("Most common sizes\n" + columns(common.items()))
+        least, most = min(classes.values()), max(classes.values())
+        yield f"  and more, with {least:,} to {most:,} {noun}; --json lists them all"
+    for name, figures in report["images"].items():
+        yield from _size_lines(f" of {plain(name)}" if len(data.media) > 1 else "", figures)
+    for name, figures in report["audio"].items():
+        yield from _sound_lines(f" of {plain(name)}" if len(data.media) > 1 else "", figures)
     if bad:
-        print("Bad files\n" + columns(tuple(one.values()) for one in bad))
-    return int(bool(bad))
+        yield f"Bad {noun}\n" + columns(tuple(one.values()) for one in bad)
+
+
+def _treatment(data: Data, name: str) -> str:
+    if name in data.media:
+        return {"pixels": "pixels", "images": "decoded as images", "audio": "decoded as audio"}[
+            data.media[name]
+        ]
+    if data.fields[name].rare:
+        return "not read, since most samples lack it"
+    return "not decoded" if media.holds_bytes(data.fields[name]) else ""
+
+
+def _size_lines(of_field: str, figures: Mapping[str, Any]) -> Iterator[str]:
+    if figures["distinct"]:
+        sides = [(side, *figures[side].values()) for side in ("width", "height")]
+        yield f"Sizes{of_field} ({figures['distinct']:,} distinct)"
+        yield columns([("", *_SPREAD), *sides])
+        yield f"Most common sizes{of_field}\n" + columns(figures["most_common"].items())
+
+
+def _sound_lines(of_field: str, figures: Mapping[str, Any]) -> Iterator[str]:
+    if seconds := figures.get("seconds"):
+        rates = ((f"{rate} Hz", count) for rate, count in figures["sample_rates"].items())
+        yield f"Sample rates{of_field}\n" + columns(rates)
+        yield f"Channels{of_field}\n" + columns(figures["channels"].items())
+        yield f"Durations{of_field}, in seconds\n" + columns([[*seconds], [*seconds.values()]])

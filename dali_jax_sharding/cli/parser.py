@@ -1,67 +1,108 @@
 """The commands and their flags."""
 
 import argparse
-import json
-import math
-from typing import NoReturn
+import re
+from collections.abc import Iterable
+from typing import Any, NoReturn
 
 from dali_jax_sharding import __version__
-
-PROGRAM = "dali-jax-sharding"
+from dali_jax_sharding.cli import flag_values as values
+from dali_jax_sharding.cli.kinds import KINDS
+from dali_jax_sharding.cli.output import PROGRAM, plain, without_secrets
 
 
 class _Parser(argparse.ArgumentParser):
+    """Its errors are one line. Unlike argparse's, they repeat nothing that may be a credential."""
+
+    def parse_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        options, extra = self.parse_known_args(args, namespace)
+        if flags := [one.partition("=")[0] for one in extra if one.startswith("-")]:
+            self.error(f"unrecognized arguments: {' '.join(flags)}")
+        if extra:
+            hint = "; DATA is one path, so put a pattern in quotes" if "data" in options else ""
+            self.error(f"{len(extra):,} argument(s) too many{hint}")
+        return options
+
     def error(self, message: str) -> NoReturn:
+        message = plain(without_secrets(re.sub(r"\{.*\}", "{...}", message, flags=re.S)))
         self.exit(2, f"{PROGRAM}: error: {message} (see {self.prog} --help)\n")
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1, got {text!r}")
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")
-    return float(text)
-
-
-def _column(text: str) -> int | str:
-    return int(text) if text.isdecimal() else text
-
-
-def _settings(text: str) -> dict[str, object]:
-    try:
-        return dict(json.loads(text).items())
-    except (ValueError, AttributeError):  # argparse's own message would show the keys in the text
-        raise argparse.ArgumentTypeError("expected a JSON object") from None
+def _add_storage(group: argparse._ActionsContainer, index_dir_default: str) -> None:
+    group.add_argument(
+        "--index-dir", metavar="DIR", help=f"for the index of shards; default: {index_dir_default}"
+    )
+    group.add_argument("--storage-options", type=values.settings, metavar="JSON", help="for URLs")
 
 
 def _add_shards(command: argparse.ArgumentParser) -> None:
     command.add_argument("paths", nargs="+", metavar="PATHS", help="files, patterns or URLs")
-    command.add_argument(
-        "--index-dir",
-        metavar="DIR",
-        help="default: beside the shards if that can be written to, else the user's cache folder",
-    )
     command.add_argument("--rebuild", action="store_true", help="scan indexed shards too")
-    command.add_argument("--storage-options", type=_settings, metavar="JSON", help="for URLs")
+    _add_storage(command, "beside them if that can be written to, else the user's cache folder")
 
 
 def _add_data(command: argparse.ArgumentParser) -> None:
-    command.add_argument("data", metavar="DATA", help="a folder of class folders, or a manifest")
-    command.add_argument("--classes", nargs="+", metavar="NAME", help="the classes in label order")
-    group = command.add_argument_group("for a manifest, where it cannot be told from the file")
+    """Adds DATA and the arguments of the makers. `KINDS` says which maker takes which."""
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    command.add_argument("data", metavar="DATA", help="a folder, a file, a pattern or a URL")
+    group = command.add_argument_group("how DATA is read")
+    group.add_argument(
+        "--as",
+        dest="kind",
+        choices=KINDS,
+        metavar="KIND",
+        help=f"one of {', '.join(KINDS)}; default: told from DATA",
+    )
+    group.add_argument("--image", metavar="FIELD", help="the field with the images")
+    _add_storage(group, "the user's cache folder")
+
+    group = command.add_argument_group("for class folders")
+    group.add_argument(
+        "--classes", nargs="+", metavar="NAME", help="the classes in label order; for manifests too"
+    )
+    group.add_argument("--extensions", **several, metavar="ENDING", help="such as .wav")
+
+    group = command.add_argument_group("for a manifest or a table")
     group.add_argument("--root", help="the folder that its paths are relative to")
     group.add_argument("--delimiter", type=lambda text: text.replace("\\t", "\t"))
     group.add_argument("--encoding")
     group.add_argument("--skip-rows", type=int, metavar="N", help="lines above the table")
     group.add_argument("--header", action=argparse.BooleanOptionalAction)
+
+    group = command.add_argument_group("for a manifest")
     group.add_argument(
-        "--path-column", type=_column, metavar="COLUMN", help="name, or index from 0"
+        "--path-column", type=values.column, metavar="COLUMN", help="name, or index from 0"
     )
-    group.add_argument("--label-column", type=_column, metavar="COLUMN")
+    group.add_argument("--label-column", type=values.column, metavar="COLUMN")
+
+    group = command.add_argument_group("for a table")
+    group.add_argument(
+        "--files",
+        **several,
+        type=values.file_column,
+        metavar="COLUMN[=PATTERN]",
+        help="columns of paths, or of ids as in 'id=train/{}.jpg'",
+    )
+    group.add_argument(
+        "--types", **several, type=values.column_type, metavar="COLUMN=TYPE", help="such as id=str"
+    )
+    group.add_argument("--cache-dir", metavar="DIR", help="for converted Parquet files")
+
+    group = command.add_argument_group("for shards")
+    group.add_argument(
+        "--fields",
+        **several,
+        type=values.field,
+        metavar="[NAME=]SOURCE",
+        help="picks and renames, as in 'data=jpg;png' label=cls",
+    )
+    group.add_argument("--ragged", **several, metavar="FIELD", help="TFRecord fields with lists")
+
+    group = command.add_argument_group("for token files")
+    group.add_argument("--length", type=values.count, metavar="N", help="the tokens in a row")
+    group.add_argument("--dtype", help="the type of the tokens in raw files")
+    group.add_argument("--eos", type=int, metavar="TOKEN", help="the token that ends a document")
+    group.add_argument("--offset", type=int, metavar="BYTES", help="the size of a raw header")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -75,9 +116,9 @@ def make_parser() -> argparse.ArgumentParser:
     check, preview, bench, index, doctor, demo = (
         commands.add_parser(name, help=text, description=text)
         for name, text in (
-            ("check", "decode every image; list the bad files, the classes and the sizes"),
+            ("check", "read every sample, and decode its images and sounds; list the bad ones"),
             ("preview", "draw one batch as a contact sheet, with its rows grouped by device"),
-            ("bench", "measure the standard training transform with several settings"),
+            ("bench", "measure loading with several settings"),
             ("index", "index WebDataset or TFRecord shards ahead of their use"),
             ("doctor", "show versions and devices, and send known values through each device"),
             ("demo", "train a small network on handwritten digits"),
@@ -90,15 +131,21 @@ def make_parser() -> argparse.ArgumentParser:
     preview.add_argument("--seed", type=int, default=0)
     preview.add_argument("--shuffle", action=argparse.BooleanOptionalAction, default=True)
     preview.add_argument("--augment", action="store_true", help="show random crops and flips")
-    preview.add_argument("--batch-size", type=_count, help="default: 8 a device, at least 32")
-    bench.add_argument("--batch-size", type=_count, help="default: 16 a device, at least 64")
-    bench.add_argument("--seconds", type=_seconds, default=1.5, help="for each setting")
+    preview.add_argument("--batch-size", type=values.count, help="default: 8 a device, at least 32")
+    bench.add_argument("--batch-size", type=values.count, help="default: 16 a device, at least 64")
+    bench.add_argument("--seconds", type=values.seconds, default=1.5, help="for each setting")
+    for command in (preview, bench):
+        command.add_argument(
+            "--transform",
+            metavar="MODULE:NAME",
+            help="your own transform, imported from the current folder",
+        )
     _add_shards(index)
-    demo.add_argument("--epochs", type=_count, default=30, help="default: %(default)s")
+    demo.add_argument("--epochs", type=values.count, default=30, help="default: %(default)s")
     for command in (preview, bench, doctor, demo):
         command.add_argument(
             "--cpu-devices",
-            type=_count,
+            type=values.count,
             metavar="N",
             default=8 if command is demo else None,
             help="how many devices JAX makes of the CPU, if there is no GPU",

@@ -1,121 +1,162 @@
 """`preview`: one batch as a contact sheet."""
 
 import argparse
-import math
-import os
-from collections.abc import Mapping, Sequence
+import functools
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from nvidia.dali import fn
-from PIL import Image, ImageDraw, ImageFont
 
-from dali_jax_sharding._util.progress import Progress
-from dali_jax_sharding.cli import inputs
-from dali_jax_sharding.cli.output import plain
+from dali_jax_sharding._util import nesting
+from dali_jax_sharding.cli import collation, devices, pictures, sheet, user_transform
+from dali_jax_sharding.cli.collation import INDEX, MASK, PadToLargest
+from dali_jax_sharding.cli.data import Data, open_data
+from dali_jax_sharding.cli.output import columns, decoders_silenced, plain, without_secrets
+from dali_jax_sharding.cli.pictures import TILE, Drawing
+from dali_jax_sharding.dali.graph import Transform
+from dali_jax_sharding.datasets.dataset import Dataset
+from dali_jax_sharding.datasets.rows import as_list
 from dali_jax_sharding.entry_points.data_iterator import decoder_device
 from dali_jax_sharding.entry_points.load import load
 from dali_jax_sharding.transforms.ready import random_resized_crop
 
-_TILE, _GAP, _LINE, _PER_LINE = 112, 10, 22, 8
-_MOST_ROWS = 4096
-_MOST_PIXELS_HIGH = {".png": math.inf, ".jpg": 65_500, ".jpeg": 65_500, ".webp": 16_383}
-_INK, _MARK, _PAPER, _PANEL = "#1c2330", "#c62828", "#ffffff", "#e9eef5"
-
-
-def _whole_image(sample: dict[str, Any]) -> dict[str, Any]:
-    image = fn.decoders.image(sample["data"], device=decoder_device())
-    image = fn.resize(image, size=[_TILE, _TILE], mode="not_larger")
-    image = fn.crop(image, crop=[_TILE, _TILE], out_of_bounds_policy="pad", fill_values=255)
-    return {"image": image, "label": sample["label"]}
-
 
 def run(options: argparse.Namespace) -> int:
-    extension = os.path.splitext(options.output)[1].lower()
-    if extension not in _MOST_PIXELS_HIGH:
-        raise ValueError(f"--output must end in .png, .jpg or .webp, got {options.output!r}")
-    batch_size = options.batch_size or inputs.default_batch_size(8, 32)
-    if batch_size > _MOST_ROWS:
-        raise ValueError(f"a sheet holds up to {_MOST_ROWS} rows; lower --batch-size")
-    devices = jax.local_device_count()
-    _, height = _heights(devices, batch_size // devices)
-    if height > _MOST_PIXELS_HIGH[extension]:
-        raise ValueError(
-            f"a sheet of {batch_size} rows is {height:,} pixels high, and a {extension} file holds "
-            f"up to {_MOST_PIXELS_HIGH[extension]:,}; write a .png file, or lower --batch-size"
-        )
-    dataset = inputs.open_dataset(options)
-    with load(
-        dataset,
-        random_resized_crop(_TILE) if options.augment else _whole_image,
-        batch_size=batch_size,
-        sharding=inputs.over_local_devices(),
-        shuffle=options.shuffle,
-        seed=options.seed,
-        on_error="skip",
-        prefetch=0,
-    ) as batches:
-        steps = len(batches)
-        if not -steps <= options.step < steps:
-            raise ValueError(f"--step must be from 0 to {steps - 1}, or count back from -1")
-        step = options.step % steps
-        with Progress("Reading", step + 1) as progress:
-            for _ in range(step + 1):
-                batch = next(batches)
-                progress.advance()
-    title = f"Step {step} of 0-{steps - 1}, batch size {batch_size}: {options.data}"
-    _sheet(title, batch, dataset.classes, len(dataset) - step * batch_size).save(options.output)
-    print(f"wrote {plain(options.output)}")
+    batch_size = options.batch_size or devices.default_batch_size(8, 32)
+    sheet.check_fits(options.output, jax.local_device_count(), batch_size)
+    own = user_transform.imported(options)
+    data = open_data(options)
+    dataset, transform = (data.dataset, own) if own else _built_in(data, options.augment)
+    collate = collation.for_outputs(dataset, transform)
+    batch, step, steps = _load_step(dataset, transform, collate, batch_size, options)
+
+    outputs = {name: _unpadded(batch[name], collate[name]) for name in collate}
+    drawings: dict[str, Drawing] = {}
+    for name, rows in outputs.items():
+        room = len(drawings) < sheet.MOST_PICTURES
+        if room and (drawing := pictures.draw(name, rows, collate[name].layout)):
+            drawings[name] = drawing
+    report = [data.read_as + ("" if own else f", with the images in {data.image!r}")]
+    if own:
+        report.append(_outputs_table(outputs, drawings))
+    if not drawings:
+        print("\n".join(report))
+        raise ValueError("no output of the transform is an image, a mask, a spectrogram or a sound")
+
+    sheet.check_fits(options.output, jax.local_device_count(), batch_size, len(drawings))
+    valid, real_rows = np.asarray(batch[MASK]).tolist(), len(dataset) - step * batch_size
+    captions = _captions(data, np.asarray(batch[INDEX]), outputs)
+    drawn = []
+    for i, caption in enumerate(captions):
+        if not valid[i]:
+            caption = "bad file" if i < real_rows else "padding"
+        drawn.append(sheet.Row([one.tiles[i] for one in drawings.values()], caption, valid[i]))
+    title = f"Step {step} of 0-{steps - 1}, batch size {batch_size}: {data.name}"
+    sheet.draw(title, _panels(batch[next(iter(drawings))], drawn)).save(options.output)
+    print("\n".join([*report, f"wrote {plain(options.output)}"]))
     return 0
 
 
-def _heights(devices: int, rows: int) -> tuple[int, int]:
-    """Gives the heights of one device's panel of `rows` images, and of the whole sheet."""
-    panel = _LINE + _GAP + math.ceil(rows / _PER_LINE) * (_TILE + _LINE)
-    return panel, _LINE + _GAP + devices * (panel + _GAP)
+def _built_in(data: Data, augment: bool) -> tuple[Dataset, Transform]:
+    """Gives the dataset with only its images, and a transform that makes `"image"` of them."""
+    if data.image is None:
+        raise ValueError(
+            f"there is no image to draw: DATA is read as {data.kind}, with the fields "
+            f"{data.listed_fields()}. If one holds images, name it with --image; to draw sounds or "
+            "other arrays, pass a --transform that decodes them"
+        )
+    dataset = data.only([data.image])
+    if augment:
+        return dataset, random_resized_crop(TILE, field=data.image)
+    return dataset, functools.partial(_whole_image, encoded=data.media[data.image] == "images")
 
 
-def _sheet(
-    title: str, batch: Mapping[str, jax.Array], classes: Sequence[str], real_rows: int
-) -> Image.Image:
-    """Draws a panel for each device, from the shard that it really holds."""
-    shards = sorted(batch["image"].addressable_shards, key=lambda shard: shard.index[0].start or 0)
-    labels, valid = np.asarray(batch["label"]), np.asarray(batch["valid"])
-    rows = len(shards[0].data)
-    panel, height = _heights(len(shards), rows)
-    width = max(min(rows, _PER_LINE), 3) * (_TILE + _GAP) + 3 * _GAP
-    sheet = Image.new("RGB", (width, height), _PAPER)
-    draw, font = ImageDraw.Draw(sheet), _font()
-
-    def write(x: int, y: int, text: str, room: int, colour: str = _INK) -> None:
-        text = plain(text)[:200]
-        while len(text) > 4 and draw.textlength(text, font) > room:
-            text = text[:-4] + "..."
-        draw.text((x, y), text, colour, font)
-
-    write(_GAP, _GAP, title, width - 2 * _GAP)
-    for n, shard in enumerate(shards):
-        top, first = _LINE + _GAP + n * (panel + _GAP), shard.index[0].start or 0
-        draw.rounded_rectangle((_GAP, top, width - _GAP, top + panel), 6, _PANEL)
-        heading = f"{shard.device.platform}:{shard.device.id}, rows {first}-{first + rows - 1}"
-        write(2 * _GAP, top + 6, heading, width)
-        for i, pixels in enumerate(np.asarray(shard.data)):
-            x = 2 * _GAP + i % _PER_LINE * (_TILE + _GAP)
-            y = top + _LINE + 6 + i // _PER_LINE * (_TILE + _LINE)
-            sheet.paste(Image.fromarray(pixels if valid[first + i] else pixels // 4 + 191), (x, y))
-            if valid[first + i]:
-                write(x, y + _TILE + 2, classes[labels[first + i]], _TILE)
-            else:
-                draw.rectangle((x, y, x + _TILE - 1, y + _TILE - 1), outline=_MARK, width=2)
-                draw.line((x, y, x + _TILE - 1, y + _TILE - 1), _MARK, 2)
-                why = "bad file" if first + i < real_rows else "padding"
-                write(x, y + _TILE + 2, why, _TILE, _MARK)
-    return sheet
+def _whole_image(sample: dict[str, Any], encoded: bool) -> dict[str, Any]:
+    [(_, image)] = nesting.leaves(sample)
+    if encoded:
+        image = fn.decoders.image(image, device=decoder_device())
+        image = fn.resize(image, size=[TILE, TILE], mode="not_larger")
+        image = fn.crop(image, crop=[TILE, TILE], out_of_bounds_policy="pad", fill_values=255)
+    return {"image": image}
 
 
-def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    try:
-        return ImageFont.truetype("DejaVuSans.ttf", 13)  # it has more scripts than Pillow's own
-    except OSError:
-        return ImageFont.load_default(13)
+def _load_step(
+    dataset: Dataset,
+    transform: Transform,
+    collate: Mapping[str, PadToLargest],
+    batch_size: int,
+    options: argparse.Namespace,
+) -> tuple[dict[str, jax.Array], int, int]:
+    """Returns the batch by dotted names, its step from 0, and the steps of an epoch."""
+    with (
+        decoders_silenced(),
+        load(
+            dataset,
+            transform,
+            batch_size=batch_size,
+            sharding=devices.over_local_devices(),
+            shuffle=options.shuffle,
+            seed=options.seed,
+            collate=collate,
+            mask=MASK,
+            index=INDEX,
+            on_error="skip",
+            prefetch=0,  # so the last batch that `collate` sees is the one that is returned
+        ) as batches,
+    ):
+        steps = len(batches)
+        if not -steps <= options.step < steps:
+            raise ValueError(f"--step must be from 0 to {steps - 1}, or count back from -1")
+        if step := options.step % steps:
+            batches.seek(step)
+        arrays = dict(nesting.leaves(next(batches)))
+    return {name: arrays[path] for name, path in nesting.by_name(arrays).items()}, step, steps
+
+
+def _unpadded(array: jax.Array, collate: PadToLargest) -> list[np.ndarray]:
+    rows = zip(as_list(np.asarray(array)), collate.shapes, strict=True)
+    return [row[tuple(map(slice, shape))] for row, shape in rows]
+
+
+def _outputs_table(outputs: Mapping[str, list[np.ndarray]], drawings: Mapping[str, Drawing]) -> str:
+    table = [("output", "type", "shape", "values", "drawn as")]
+    for name, rows in outputs.items():
+        axes = [[len(rows)], *zip(*(row.shape for row in rows), strict=True)]
+        shape = ", ".join("..".join(map(str, sorted({min(one), max(one)}))) for one in axes)
+        values = "{:.4g} to {:.4g}".format(*pictures.finite_range(rows))
+        if odd := sum(np.count_nonzero(~np.isfinite(row)) for row in rows):
+            values += f", and {odd:,} NaN or infinite"
+        how = drawings[name].how if name in drawings else ""
+        table.append((name, str(rows[0].dtype), f"({shape})", values, how))
+    ragged = [name for name, rows in outputs.items() if len({row.shape for row in rows}) > 1]
+    note = f"\nThe rows of {ragged} differ in shape, so load needs a collate for them"
+    return columns(table) + (note if ragged else "")
+
+
+def _captions(
+    data: Data, indices: np.ndarray, outputs: Mapping[str, list[np.ndarray]]
+) -> list[str]:
+    """Gives each row's class, or else the end of its sample's name."""
+    labels = data.values(data.label, indices) if data.label else [None] * len(indices)
+    captions = []
+    for row, (index, label) in enumerate(zip(indices.tolist(), labels, strict=True)):
+        made = outputs["label"][row] if "label" in outputs else None
+        if made is not None and made.size == 1 and made.item() != label:
+            captions.append(f"{made.item():g}")  # the transform's own label has no class name
+        elif label is not None:
+            captions.append(without_secrets(data.class_name(label)))
+        else:
+            captions.append(re.split(r"/|, (?=key |row |record )", data.dataset.name(index))[-1])
+    return captions
+
+
+def _panels(array: jax.Array, rows: list[sheet.Row]) -> dict[str, list[sheet.Row]]:
+    """Groups the rows by the device that really holds them."""
+    panels = {}
+    for shard in sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0):
+        held, device = range(len(rows))[shard.index[0]], shard.device
+        panels[f"{device.platform}:{device.id}, rows {held[0]}-{held[-1]}"] = rows[shard.index[0]]
+    return panels

@@ -18,7 +18,8 @@ from nvidia.dali.data_node import DataNode
 
 from dali_jax_sharding import __version__
 from dali_jax_sharding._util import compat
-from dali_jax_sharding.cli import gradient, inputs, start_jax
+from dali_jax_sharding.cli import gradient, start_jax
+from dali_jax_sharding.cli.devices import over_local_devices
 from dali_jax_sharding.dali import private
 from dali_jax_sharding.entry_points.data_iterator import data_iterator, decoder_device
 from dali_jax_sharding.entry_points.load import load
@@ -81,7 +82,7 @@ def _batches(
 
         return {"x": _on_device(fn.external_source(source, no_copy=lend))}
 
-    placement = placement or {"sharding": inputs.over_local_devices()}
+    placement = placement or {"sharding": over_local_devices()}
     make: Callable[..., ShardedIterator]
     make = data_iterator(define, size=_STEPS * count * _ROWS, **placement)
     return make(batch_size=count * _ROWS, num_shards=count, exec_dynamic=exec_dynamic)
@@ -118,7 +119,7 @@ def pmap_stack() -> str | None:
 
 
 def replicated_rows() -> str | None:
-    everywhere = NamedSharding(inputs.over_local_devices().mesh, PartitionSpec())
+    everywhere = NamedSharding(over_local_devices().mesh, PartitionSpec())
     return _hand_off(may_copy=True, sharding=everywhere)
 
 
@@ -160,7 +161,7 @@ def padding() -> str | None:
         {"x": samples, "y": [x.T.copy() for x in samples]},
         lambda sample: {name: fn.copy(_on_device(node)) for name, node in sample.items()},
         batch_size=len(samples),
-        sharding=inputs.over_local_devices(),
+        sharding=over_local_devices(),
         collate={name: pad_to(5, fill, axis=i, truncate=True) for i, name in enumerate("xy")},
     ) as batches:
         batch = next(batches)
@@ -195,7 +196,7 @@ def jpeg_load() -> str | None:
     """The same JPEGs are loaded in many small blocks, and in one block on one device."""
     devices = jax.local_devices()
     samples = 4 * _ROWS * len(devices)
-    many = _decoded(samples, _ROWS * len(devices), inputs.over_local_devices())
+    many = _decoded(samples, _ROWS * len(devices), over_local_devices())
     one = _decoded(samples, samples, compat.single_device_sharding(devices[-1]))
 
     def differ(images: np.ndarray, others: np.ndarray) -> bool:
@@ -221,7 +222,7 @@ def crops() -> str | None:
     middle = pixels.reshape(24, 2, 32, 2, 3).mean(axis=(1, 3))[4:20, 8:24]
     boxes = []
     for dataset, sharding in (
-        ({"data": [gradient.JPEG] * rows}, inputs.over_local_devices()),
+        ({"data": [gradient.JPEG] * rows}, over_local_devices()),
         ({"image": np.stack([pixels] * rows)}, compat.single_device_sharding(devices[-1])),
     ):
         images = []

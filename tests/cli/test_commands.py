@@ -5,21 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dali_jax_sharding.cli import main
 from tests import data
 from tests.helpers import run_python
-
-
-@pytest.fixture
-def cli(capfd):
-    def call(*arguments):
-        try:
-            code = main(list(map(str, arguments)))
-        except SystemExit as exit:
-            code = exit.code
-        return code, *capfd.readouterr()
-
-    return call
 
 
 def test_help_imports_nothing_heavy():
@@ -72,7 +59,7 @@ def test_check_of_a_manifest_keeps_its_text_harmless(cli, folder):
         ([], 2, "required"),
         (["check", "nowhere"], 2, "does not exist"),
         (["check", "{}", "--root", "x"], 2, "--root is for a manifest"),
-        (["check", "{}/class0"], 2, "no image"),
+        (["check", "{}/class0", "--as", "class-folders"], 2, "no image"),
         (["preview", "{}", "--batch-size", "12"], 2, "8 or 16"),
         (["preview", "{}", "--step", "5"], 2, "--step must be"),
         (["preview", "{}", "-o", "sheet.txt"], 2, r"\.png"),

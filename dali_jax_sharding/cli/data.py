@@ -1,0 +1,203 @@
+"""Opens DATA, for `check`, `preview` and `bench`."""
+
+import argparse
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+import dali_jax_sharding
+from dali_jax_sharding.cli import detection, media
+from dali_jax_sharding.cli.kinds import ARGUMENTS, KINDS, flag
+from dali_jax_sharding.datasets import rows
+from dali_jax_sharding.datasets.contract import (
+    Field,
+    Fields,
+    ReadContext,
+    Samples,
+    outside_load,
+)
+from dali_jax_sharding.datasets.dataset import Dataset
+from dali_jax_sharding.datasets.formats.image_folder import ImageFolder
+from dali_jax_sharding.datasets.remote import urls
+from dali_jax_sharding.datasets.views.view import View
+from dali_jax_sharding.errors import DataError
+
+_PAIRS = ("files", "types", "fields")
+_USUAL_IMAGES = ("data", "image", "image.bytes", "jpg", "jpeg")
+_USUAL_LABELS = ("label", "cls", "class", "image/class/label", "json.label")
+
+
+@dataclasses.dataclass
+class Data:
+    """A dataset, and what its fields are for."""
+
+    dataset: Dataset
+    kind: str
+    """A key of `KINDS`."""
+    options: argparse.Namespace
+    broken_links: list[str]
+    """Those in class folders, if they were asked for. In any other kind they are samples."""
+
+    @property
+    def fields(self) -> Fields:
+        return self.dataset._sample_fields()
+
+    @property
+    def name(self) -> str:
+        """DATA without its secrets."""
+        given = self.options.data
+        return urls.parse(given)[0] if urls.is_url(given) else given
+
+    @property
+    def read_as(self) -> str:
+        return f"Read as {KINDS[self.kind].title} (--as {self.kind})"
+
+    @functools.cached_property
+    def media(self) -> dict[str, media.Medium]:
+        """Says what each field with images or sounds holds."""
+        found = media.find(self.dataset, dict(self.options.fields or ()))
+        if (chosen := self.options.image) is not None:
+            found[chosen] = "images" if media.holds_bytes(self.fields[chosen]) else "pixels"
+        elif not found and self.kind in ("class-folders", "manifest"):
+            # Only an ending such as `.npy` shows that the files are not meant to be images.
+            names = map(self.dataset.name, rows.spread(len(self.dataset)))
+            if not any(os.path.splitext(name)[1] for name in names):
+                found["data"] = "images"
+        return found
+
+    @functools.cached_property
+    def image(self) -> str | None:
+        """Names the field with the images. Of several, one with a usual name, else the first."""
+        images = [name for name, medium in self.media.items() if medium != "audio"]
+        preferred = [name for name in (self.options.image, *_USUAL_IMAGES) if name in images]
+        return next(iter(preferred + images), None)
+
+    @functools.cached_property
+    def label(self) -> str | None:
+        """Names the field with one class for each sample, as a number or as text."""
+        usual = (name for name in _USUAL_LABELS if name in self.fields)
+        return next((name for name in usual if _is_label(self.fields[name])), None)
+
+    def class_name(self, label: object) -> str:
+        classes = self.dataset.classes or ()
+        return (
+            classes[label] if isinstance(label, int) and 0 <= label < len(classes) else str(label)
+        )
+
+    def values(self, name: str, indices: np.ndarray) -> list[Any]:
+        """Reads a field of single numbers or strings. A bad row gives None."""
+        read = self.dataset._read_samples(indices, {name: self.fields[name]}, outside_load(indices))
+        return [
+            None if row in read.errors else np.asarray(value).tolist()
+            for row, value in enumerate(read.columns[name])
+        ]
+
+    def only(self, names: Iterable[str]) -> Dataset:
+        """Gives the dataset with only these fields."""
+        return _Picked(self.dataset, list(names))
+
+    def listed_fields(self) -> str:
+        return f"{[f'{name}: {field}' for name, field in self.fields.items()]!r:.1000}"
+
+
+def open_data(options: argparse.Namespace, *, find_broken_links: bool = False) -> Data:
+    kind, paths = detection.detect(options)
+    arguments = _arguments(options, kind)
+    broken_links: list[str] = []
+    maker = getattr(dali_jax_sharding, KINDS[kind].maker)
+    if kind == "class-folders" and find_broken_links:
+        maker = functools.partial(_FolderWithBrokenLinks, broken_links)
+    try:
+        dataset = maker(paths, **arguments, storage_options=options.storage_options)
+    except ValueError as error:
+        if broken_links and str(error).startswith("found no image"):
+            raise DataError(
+                f"DATA has no readable file, and {len(broken_links):,} broken link(s) such as "
+                f"{broken_links[0]!r}; restore what they lead to"
+            ) from error
+        if kind == "manifest" and not options.kind and "Table" not in str(error):
+            raise ValueError(f"{error}. If it is no list of paths and labels, use Table") from error
+        raise
+    if not len(dataset):
+        raise ValueError(f"DATA is {KINDS[kind].title} with no sample")
+    data = Data(dataset, kind, options, broken_links)
+    _check_image_flag(data)
+    if kind == "table":
+        _warn_of_unread_paths(data)
+    return data
+
+
+def _arguments(options: argparse.Namespace, kind: str) -> dict[str, Any]:
+    """Gives the maker's arguments, and refuses flags that are for other kinds."""
+    given = {name: value for name in ARGUMENTS if (value := getattr(options, name)) is not None}
+    for name in given:
+        if name not in KINDS[kind].arguments:
+            owners = " or ".join(one.title for one in KINDS.values() if name in one.arguments)
+            raise ValueError(
+                f"{flag(name)} is for {owners}, and DATA is read as {KINDS[kind].title}; leave it "
+                "out, or choose another kind with --as"
+            )
+    if kind == "tokens" and "length" not in given:
+        raise ValueError("token files need --length, the number of tokens in a row")
+    for name in given.keys() & _PAIRS:
+        if len(dict(given[name])) < len(given[name]):
+            raise ValueError(f"{flag(name)} has a name twice; give each once")
+        given[name] = dict(given[name])
+    return given
+
+
+def _check_image_flag(data: Data) -> None:
+    if (name := data.options.image) is None:
+        return
+    if (field := data.fields.get(name)) is None:
+        raise ValueError(f"--image names {name!r}, but the fields are {data.listed_fields()}")
+    if not (media.holds_bytes(field) or media.may_hold_pixels(field)):
+        fix = f"; if it holds paths, pass --files {name!r}" if data.kind == "table" else ""
+        raise ValueError(f"--image needs bytes or uint8 pixels, and {name!r} is {field}{fix}")
+
+
+def _warn_of_unread_paths(data: Data) -> None:
+    """Without this, `check` would pass a table whose files it has never opened."""
+    indices = rows.spread(len(data.dataset), 8)
+    for name, field in data.fields.items():
+        if field.text and not data.media:
+            texts = [value for value in data.values(name, indices) if isinstance(value, str)]
+            if texts and all(map(media.by_name, texts)):
+                warnings.warn(
+                    f"column {name!r} seems to hold paths; to read them, pass --files {name!r}",
+                    stacklevel=1,
+                )
+
+
+def _is_label(field: Field) -> bool:
+    whole = field.dtype is not None and field.dtype.kind in "biu" and field.ndim == 0
+    return (whole or field.text) and not field.rare
+
+
+class _FolderWithBrokenLinks(ImageFolder):
+    def __init__(self, broken_links: list[str], root: str, **arguments: Any) -> None:
+        self._broken_links = broken_links
+        super().__init__(root, **arguments)
+
+
+class _Picked(View):
+    """Hides fields, so that a transform which passes all others on does not read them."""
+
+    def __init__(self, parent: Dataset, names: list[str]) -> None:
+        super().__init__(parent)
+        self._picked_names = names
+
+    def _recipe(self) -> str:
+        return f"fields {self._picked_names}"
+
+    def _sample_fields(self) -> Fields:
+        fields = self._parent._sample_fields()
+        return {name: fields[name] for name in self._picked_names}
+
+    def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
+        return self._parent._read_samples(indices, fields, context)

@@ -1,0 +1,91 @@
+"""Tells which fields hold images or sounds. To the library they are all just bytes."""
+
+import collections
+import re
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+
+from dali_jax_sharding.datasets import rows
+from dali_jax_sharding.datasets.contract import Field, Readable, outside_load
+from dali_jax_sharding.datasets.formats.image_folder import IMAGE_ENDINGS
+from dali_jax_sharding.placement.resizing import MOST_COLOURS
+
+Medium = Literal["images", "pixels", "audio"]
+"""Encoded images, images that are already arrays, or encoded sounds."""
+
+# Formats that DALI cannot decode count too, so that `check` reports them.
+_ENDINGS: dict[Medium, tuple[str, ...]] = {
+    "images": (*IMAGE_ENDINGS, ".j2k", ".gif", ".avif", ".heic", ".jxl"),
+    "audio": (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".m4a", ".aif", ".aiff"),
+}
+_BEGINNINGS: dict[Medium, bytes] = {
+    "images": (
+        rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|BM....\0{4}|II[*+]\0|MM\0[*+]|RIFF....WEBP|"
+        rb"\0\0\0\x0c(jP  |JXL )|\xff\x4f\xff\x51|P[1-6]\s+(#|\d+\s+\d)|....ftyp(avi|hei|mif)"
+    ),
+    "audio": rb"(RIFF|RF64)....WAVE|fLaC|OggS|ID3[\2-\4]\0|FORM....AIF[FC]|....ftypM4A",
+}
+_HEAD_BYTES = 32
+_SAMPLES = 32
+_LEAST_SHARE = 0.1  # fewer matches than this are chance, or strays
+
+
+def is_default_image(name: str) -> bool:
+    """Says whether `ImageFolder` reads this file unless it is told otherwise."""
+    return name.lower().endswith(IMAGE_ENDINGS)
+
+
+def by_name(name: str) -> Medium | None:
+    return next((medium for medium, ends in _ENDINGS.items() if name.lower().endswith(ends)), None)
+
+
+def by_beginning(head: bytes) -> Medium | None:
+    return next((m for m, form in _BEGINNINGS.items() if re.match(form, head, re.S)), None)
+
+
+def holds_bytes(field: Field) -> bool:
+    return field.dtype == np.uint8 and field.ndim == 1
+
+
+def may_hold_pixels(field: Field) -> bool:
+    return field.dtype == np.uint8 and field.ndim in (2, 3)
+
+
+def find(dataset: Readable, sources: Mapping[str, str]) -> dict[str, Medium]:
+    """Looks at some samples. Where their bytes say nothing, as when all are damaged, names count.
+
+    Args:
+        dataset: what to look at.
+        sources: for fields that were renamed, their names in the shards, such as "jpg;png".
+    """
+    fields, indices = dataset._sample_fields(), rows.spread(len(dataset), _SAMPLES)
+    encoded = [name for name, field in fields.items() if holds_bytes(field)]
+    found: dict[str, Medium] = {}
+    for name, field in fields.items():
+        if field.rare or not (name in encoded or may_hold_pixels(field)):
+            continue
+        # One field at a time, since a read does not say which of its fields a bad row lacks.
+        read = dataset._read_samples(indices, {name: field}, outside_load(indices))
+        values = {r: v for r, v in enumerate(read.columns[name]) if r not in read.errors}
+        votes: collections.Counter[Medium | None] = collections.Counter()
+        for row, index in enumerate(indices.tolist()):
+            if name not in encoded:
+                votes["pixels" if row in values and _is_picture(name, values[row]) else None] += 1
+                continue
+            head = values[row][:_HEAD_BYTES].tobytes() if row in values else b""
+            path = dataset._sample_name(index) if encoded == [name] else ""
+            votes[
+                by_beginning(head) or by_name(f".{sources.get(name, name)}") or by_name(path)
+            ] += 1
+        del votes[None]
+        for medium, count in votes.most_common(1):
+            if medium and count >= _LEAST_SHARE * len(values):
+                found[name] = medium
+    return found
+
+
+def _is_picture(name: str, array: np.ndarray) -> bool:
+    """A matrix could be anything, so it counts only under the name of an image."""
+    return array.shape[2] <= MOST_COLOURS if array.ndim == 3 else "image" in name.lower()

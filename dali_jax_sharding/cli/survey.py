@@ -1,0 +1,133 @@
+"""Reads every field of every sample, decodes the images and sounds, and counts what it finds."""
+
+import collections
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from nvidia.dali import fn, types
+
+from dali_jax_sharding._util.progress import Progress
+from dali_jax_sharding.cli.data import Data
+from dali_jax_sharding.dali.graph import Graph
+from dali_jax_sharding.datasets import values
+from dali_jax_sharding.datasets.contract import Fields, HostRows
+from dali_jax_sharding.datasets.formats.labelled_files import LabelledFiles
+from dali_jax_sharding.indexed.blocks import Fault
+from dali_jax_sharding.indexed.prepared import PreparedDataset
+from dali_jax_sharding.indexed.scan import Scan
+from dali_jax_sharding.transforms import image_field
+
+Sizes = collections.Counter[tuple[int, int]]
+"""How many images have each width and height."""
+
+Sounds = collections.Counter[tuple[int, int, int]]
+"""How many sounds have each sample rate, number of channels and number of frames."""
+
+
+@dataclasses.dataclass
+class Survey:
+    bad: list[tuple[str, str]]
+    """The name of each bad sample, and the reason."""
+    labels: collections.Counter[Any]
+    sizes: dict[str, Sizes]
+    """By field, as are the sounds. Only good samples count."""
+    sounds: dict[str, Sounds]
+
+
+def survey(data: Data) -> Survey:
+    dataset = data.dataset
+    found = Survey(
+        bad=[(path, _broken_link(path)) for path in data.broken_links],
+        labels=collections.Counter(),
+        sizes={name: Sizes() for name, medium in data.media.items() if medium != "audio"},
+        sounds={name: Sounds() for name, medium in data.media.items() if medium == "audio"},
+    )
+    with Scan(_prepared(data)) as scan, Progress("Checking", len(dataset)) as progress:
+        for block in scan.blocks():
+            columns, faults = block.samples.columns, {}
+            pieces = list(scan.transformer.search(block, scan.transformer.attempt(block)))
+            for row, result in pieces:
+                if isinstance(result, Fault):
+                    faults[row] = _reason(result)
+                else:
+                    _count_decoded(found, data, result)
+            for name in (name for name, medium in data.media.items() if medium == "pixels"):
+                _count_pixels(found.sizes[name], name, columns[name], faults)
+            for row, reason in sorted(faults.items()):
+                found.bad.append((dataset.name(int(block.indices[row])), reason))
+            if data.label:
+                # A listed file has its label even if it cannot be read.
+                unknown = () if isinstance(dataset, LabelledFiles) else block.samples.errors
+                labels = (one for row, one in enumerate(columns[data.label]) if row not in unknown)
+                found.labels.update(map(_label, labels))
+            progress.advance(len(block))
+    return found
+
+
+def _prepared(data: Data) -> PreparedDataset:
+    """Plans to read all fields, where `load` would read only those that its transform uses."""
+    fields = data.fields
+    # A null is no fault in a field that no batch can hold. Nor is a field that `load` leaves out.
+    needed = {
+        name: dataclasses.replace(field, keep_null=field.dtype is None, transient=True)
+        for name, field in fields.items()
+        if not field.rare or name in data.media
+    }
+    encoded = {name: medium for name, medium in data.media.items() if medium != "pixels"}
+    if not encoded:
+        return PreparedDataset(data.dataset, fields, needed, dict, Graph({}, {}, {}))
+    prepared = PreparedDataset.of(data.dataset, functools.partial(_decode, fields, encoded))
+    return dataclasses.replace(prepared, needed=needed)
+
+
+def _decode(fields: Fields, encoded: Mapping[str, str], sample: dict[str, Any]) -> dict[str, Any]:
+    outputs = {}
+    for name, medium in encoded.items():
+        node = values.lookup(sample, fields[name].path)
+        if medium == "audio":
+            sound, outputs[f"rate of {name}"] = fn.decoders.audio(node, dtype=types.INT16)
+            outputs[f"shape of {name}"] = sound.shape()
+        else:
+            outputs[f"shape of {name}"] = fn.decoders.image(node).shape()
+    return outputs
+
+
+def _count_decoded(found: Survey, data: Data, outputs: Mapping[str, Any]) -> None:
+    for name, medium in data.media.items():
+        if medium == "images":
+            shapes = np.asarray(outputs[f"shape of {name}"]).tolist()
+            found.sizes[name].update((width, height) for height, width, _ in shapes)
+        elif medium == "audio":
+            frames, channels = np.asarray(outputs[f"shape of {name}"]).T.tolist()
+            rates = np.asarray(outputs[f"rate of {name}"]).astype(int).tolist()
+            found.sounds[name].update(zip(rates, channels, frames, strict=True))
+
+
+def _count_pixels(sizes: Sizes, name: str, column: HostRows, faults: dict[int, str]) -> None:
+    for row, pixels in enumerate(column):
+        if row in faults:
+            continue
+        if problem := image_field.bad_pixels(name, [pixels]):
+            faults[row] = problem
+        else:
+            sizes[pixels.shape[1], pixels.shape[0]] += 1
+
+
+def _label(value: Any) -> Any:
+    label = np.asarray(value).tolist()
+    return str(label) if isinstance(label, list) else label
+
+
+def _reason(fault: Fault) -> str:
+    path = fault.cause.filename if isinstance(fault.cause, OSError) else None
+    if path and os.path.islink(path) and not os.path.exists(path):
+        return _broken_link(path)
+    return fault.reason
+
+
+def _broken_link(path: str) -> str:
+    return f"a broken link to {os.readlink(path)!r}; restore that, or remove the link"
