@@ -80,7 +80,7 @@ def _add_data(command: argparse.ArgumentParser) -> None:
         "--files",
         **several,
         type=values.file_column,
-        metavar="COLUMN[=PATTERN]",
+        metavar="COLUMN",
         help="columns of paths, or of ids as in 'id=train/{}.jpg'",
     )
     group.add_argument(
@@ -93,7 +93,7 @@ def _add_data(command: argparse.ArgumentParser) -> None:
         "--fields",
         **several,
         type=values.field,
-        metavar="[NAME=]SOURCE",
+        metavar="FIELD",
         help="picks and renames, as in 'data=jpg;png' label=cls",
     )
     group.add_argument("--ragged", **several, metavar="FIELD", help="TFRecord fields with lists")

@@ -86,7 +86,9 @@ def _channels_last(
         axis = layout.index("C")
     else:
         axis = 2 if shape[2] <= max(MOST_COLOURS, shape[0]) else 0
-    kept = 3 if shape[axis] in (3, 4) else 1
+    # A number of channels that varies is no colour: such rows are a mask for each object.
+    kept = 3 if {row.shape[axis] for row in rows} <= {3, 4} else 1
+    rows = [row if row.shape[axis] else row.sum(axis, row.dtype, keepdims=True) for row in rows]
     if kept < shape[axis]:
         notes.append(f"first {kept} of {shape[axis]} channels")
     if axis == 0:

@@ -145,7 +145,7 @@ def _captions(
     for row, (index, label) in enumerate(zip(indices.tolist(), labels, strict=True)):
         made = outputs["label"][row] if "label" in outputs else None
         if made is not None and made.size == 1 and made.item() != label:
-            captions.append(f"{made.item():g}")  # the transform's own label has no class name
+            captions.append(str(made.ravel()[0]))  # the transform's own label has no class name
         elif label is not None:
             captions.append(without_secrets(data.class_name(label)))
         else:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -72,6 +73,12 @@ def failures_located() -> Iterator[None]:
         if not places:
             raise
         what = f"{type(error).__name__}: {error}"
-        if isinstance(error, SystemExit):
+        # DALI runs a rewritten copy of a function that has an `if` on a node. Its message then
+        # holds a traceback with the real places.
+        if "in user code:" in what and (real := re.findall(r'File "(.+)", (line \d+)', what)):
+            place = next((one for one in real[::-1] if "site-packages" not in one[0]), real[-1])
+            places.append(", ".join(place))
+            what = what.strip().splitlines()[-1].strip()
+        elif isinstance(error, SystemExit):
             what = 'it exits; put a script\'s work under `if __name__ == "__main__":`'
         raise UserCodeError(f"--transform failed in {places[-1]}: {what}") from error

@@ -83,6 +83,18 @@ def test_ragged_images_are_drawn_whole(cli, module, tmp_path):
         assert np.all(tile[28:84] == i) and np.all(tile[:28] == 255)
 
 
+def test_rows_with_different_numbers_of_masks(cli, module, photos):
+    module("""
+def f(s):
+    planes = fn.transpose(fn.decoders.image(s["data"]), perm=[2, 0, 1])
+    return {"planes": planes[: fn.cast(planes[0, 0, 0] % 4, dtype=types.INT32)]}
+""")
+    assert cli(*PREVIEW)[0] == 0
+    assert {pixels[0, 0, 0] % 4 for pixels in PIXELS} >= {0, 3}
+    expected = [pixels[..., 0] * (pixels[0, 0, 0] % 4 > 0) for pixels in PIXELS]
+    np.testing.assert_array_equal(drawn()[..., 1], expected)
+
+
 def test_sounds_and_spectrograms(cli, module, tmp_path):
     (tmp_path / "photos").mkdir()
     for i in range(3):  # tones of 1, 2 and 3 kHz, of at most 4, each louder and longer
@@ -132,6 +144,7 @@ def f(s): return {"y": fn.python_function(s["label"], function=note)}
         ("raise SystemExit(3)", [], "line 2: it exits"),
         ("def f(s): raise KeyError(batch_size=1)", [], "line 2: TypeError"),
         ("def f(s): assert 0, 'pass root= here'", [], "line 2: AssertionError: pass root= here"),
+        ("def f(s):\n  if s['label']:\n    fn.nope()", [], "mine.py, line 4: AttributeError: mod"),
         ("def f(s): return s['x']", [], r"asked for 'x', and the dataset's fields are \['data'"),
         ("f = djs.center_crop", [], "call it to get a transform"),
         ("f = dict", ["--augment"], "--augment is for the built-in transform"),
