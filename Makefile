@@ -19,7 +19,7 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'jax[cuda12]'")
 # used. Were it forbidden to, every process that a test starts would compile JAX again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-newest test-s3 test-tensorflow lint docs bench clean
+.PHONY: demo test test-all test-oldest test-newest test-recipes test-s3 test-tensorflow lint docs bench clean
 
 # $(call environment,PYTHON,EXTRAS,MORE REQUIREMENTS)
 define environment
@@ -52,6 +52,10 @@ test: .venv/test/ready
 
 test-oldest test-newest: test-%: .venv/%/ready
 	$(<D)/bin/python -m pytest $(PYTEST_ARGS) $(JAX_TESTS)
+
+# The manual's recipes. The tests of one file share their training runs.
+test-recipes: .venv/test/ready
+	$(<D)/bin/python -m pytest $(PYTEST_ARGS) --dist loadfile tests/recipes
 
 # The tests of buckets, against a real S3 server that they start on 127.0.0.1.
 MINIO ?= $(or $(shell command -v minio),$(CURDIR)/.venv/minio/bin/minio)

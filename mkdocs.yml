@@ -19,6 +19,12 @@ nav:
   - Resuming: resuming.md
   - Many hosts: hosts.md
   - Training steps: training.md
+  - Recipes:
+      - Image classification: recipes/classification.md
+      - Language model: recipes/language-model.md
+      - Segmentation and detection: recipes/segmentation.md
+      - Audio: recipes/audio.md
+      - Prediction: recipes/prediction.md
   - From pmap: from-pmap.md
   - From NVIDIA's plugin: from-nvidia.md
   - Command line: command-line.md

@@ -1,0 +1,146 @@
+"""Trains a small transformer on token files and packed text. Run it again, and it continues."""
+
+import argparse
+import math
+import os
+
+import jax
+import jax.numpy as jnp
+import optax
+import orbax.checkpoint as ocp
+from flax import linen as nn
+from flax.training.train_state import TrainState
+from jax.sharding import PartitionSpec as P
+
+import dali_jax_sharding as djs
+from dali_jax_sharding.orbax import IteratorRestore, IteratorSave
+
+# Replace these with the tokeniser that wrote your token files. Here a token is a byte.
+VOCABULARY, EOS, TOKEN_TYPE = 256, 0, "uint16"
+
+
+def tokenise(sample: dict) -> dict:
+    return {"tokens": [*(sample["text"] or "").encode(), EOS]}
+
+
+LENGTH, WIDTH, HEADS, LAYERS = 64, 64, 4, 1
+RULES = [
+    # Tensor parallelism divides the attention heads and the hidden units among "model".
+    ("(query|key|value|up)/kernel", P(None, "model")),
+    ("(out|down)/kernel", P("model")),
+    # FSDP divides every matrix, and its optimizer state, among "data" as well.
+    djs.fsdp("data", min_size=WIDTH * WIDTH, combine=True),
+]
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array, visible: jax.Array) -> jax.Array:
+        x += nn.MultiHeadAttention(HEADS, use_bias=False)(nn.RMSNorm()(x), mask=visible)
+        hidden = nn.gelu(nn.Dense(4 * WIDTH, use_bias=False, name="up")(nn.RMSNorm()(x)))
+        return x + nn.Dense(WIDTH, use_bias=False, name="down")(hidden)
+
+
+class Transformer(nn.Module):
+    @nn.compact
+    def __call__(self, batch: dict) -> jax.Array:
+        # A token sees those before it in its own document, and no other document in its row.
+        segments = batch["segment_ids"]
+        visible = jnp.tril(segments[:, None, :, None] == segments[:, None, None, :])
+        embed = nn.Embed(VOCABULARY, WIDTH)
+        x = embed(batch["tokens"]) + nn.Embed(LENGTH, WIDTH)(batch["positions"])
+        for _ in range(LAYERS):
+            x = Block()(x, visible)
+        return embed.attend(nn.RMSNorm()(x))
+
+
+def loss_and_gradients(params: dict, batch: dict, parts: int, shardings: dict) -> tuple:
+    """Gives the batch's mean loss for a token, and its gradients, computed in `parts` parts."""
+    # Parts have different numbers of targets. Each part's sum is divided by the whole batch's
+    # count, so that every token has the same weight; a mean of the parts' means would not do that.
+    count = jnp.maximum((batch["targets"] >= 0).sum(), 1)
+
+    def share_of_loss(params: dict, part: dict) -> jax.Array:
+        logits, targets = Transformer().apply(params, part), part["targets"]
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+        return losses.sum(where=targets >= 0) / count
+
+    def add(total: dict, part: dict) -> tuple[dict, jax.Array]:
+        loss, grads = jax.value_and_grad(share_of_loss)(params, part)
+        return jax.tree.map(jnp.add, total, grads), loss
+
+    zeros = jax.tree.map(jnp.zeros_like, params)
+    grads, losses = djs.scan(add, zeros, djs.microbatches(batch, parts), carry_shardings=shardings)
+    return losses.sum(), grads
+
+
+def load_batches(tokens: str, text: str, batch_size: int, mesh: jax.sharding.Mesh):
+    files = djs.Tokens(tokens, LENGTH, dtype=TOKEN_TYPE, eos=EOS)
+    packed = djs.pack(djs.Table(text, types={"text": str}).map(tokenise), LENGTH, split=True)
+    mixture, rows = djs.mix([files, packed], [0.75, 0.25]), jax.NamedSharding(mesh, P("data"))
+    return djs.load(
+        mixture, batch_size=batch_size, sharding=rows, shuffle=True, repeat=True, mask=None
+    )
+
+
+def init() -> TrainState:
+    row = dict.fromkeys(["tokens", "segment_ids", "positions"], jnp.zeros((1, LENGTH), int))
+    params = Transformer().init(jax.random.key(0), row)
+    return TrainState.create(apply_fn=None, params=params, tx=optax.adamw(0.003))
+
+
+def main(
+    tokens: str,
+    text: str,
+    checkpoints: str,
+    steps: int,
+    save_every: int,
+    batch_size: int,
+    parts: int,
+) -> None:
+    model_axis = math.gcd(2, jax.device_count())
+    shape = (jax.device_count() // model_axis, model_axis)
+    mesh = jax.make_mesh(shape, ("data", "model"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+    multiple = mesh.shape["data"] * parts
+    batches = load_batches(tokens, text, math.ceil(batch_size / multiple) * multiple, mesh)
+
+    options = ocp.CheckpointManagerOptions(max_to_keep=3)
+    with batches, ocp.CheckpointManager(os.path.abspath(checkpoints), options=options) as manager:
+        saved = manager.latest_step()
+        state = djs.init_state(init, mesh=mesh, rules=RULES, abstract=saved is not None)
+        if saved is not None:
+            items = {"state": ocp.args.StandardRestore(state), "data": IteratorRestore(batches)}
+            state = manager.restore(saved, args=ocp.args.Composite(**items))["state"]
+        print(djs.describe_state(state.params))
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, state.params)
+
+        @djs.jit_step
+        def train_step(state: TrainState, batch: dict) -> tuple[TrainState, jax.Array]:
+            loss, grads = loss_and_gradients(state.params, batch, parts, shardings)
+            return state.apply_gradients(grads=grads), loss
+
+        for step in range(batches.step + 1, steps + 1):
+            state, loss = train_step(state, next(batches))
+            if step % save_every == 0 or step == steps:
+                items = {"state": ocp.args.StandardSave(state), "data": IteratorSave(batches)}
+                manager.save(step, args=ocp.args.Composite(**items))
+                print(f"step {step}: loss {loss:.5f}", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tokens", nargs="?", help="a pattern of flat token files")
+    parser.add_argument("text", nargs="?", help='a table with a column "text"')
+    parser.add_argument("--checkpoints", default="checkpoints/language-model")
+    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--save-every", type=int, default=20)
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--parts", type=int, default=2, help="to accumulate gradients over")
+    arguments = parser.parse_args()
+    if arguments.tokens is None:
+        import stand_ins
+
+        arguments.tokens, arguments.text = stand_ins.token_files(), stand_ins.documents()
+    elif arguments.text is None:
+        parser.error("give a table of text as well as the token files")
+    main(**vars(arguments))
