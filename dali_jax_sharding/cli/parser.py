@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -10,12 +11,24 @@ from dali_jax_sharding.cli import flag_values as values
 from dali_jax_sharding.cli.kinds import KINDS
 from dali_jax_sharding.cli.output import PROGRAM, plain, without_secrets
 
+# argparse takes any unique start of a flag. These were unique once, and scripts may rely on them.
+_SHORTENED = {"--d": "--delimiter", "--e": "--encoding", "--l": "--label-column", "--r": "--root"}
+_SHORTENED_BY_COMMAND = {
+    "check": {**_SHORTENED, "--c": "--classes", "--s": "--skip-rows"},
+    "preview": {**_SHORTENED, "--a": "--augment", "--o": "--output", "--st": "--step"},
+    "bench": _SHORTENED,
+}
+
 
 class _Parser(argparse.ArgumentParser):
     """Its errors are one line. Unlike argparse's, they repeat nothing that may be a credential."""
 
     def parse_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
-        options, extra = self.parse_known_args(args, namespace)
+        words = list(sys.argv[1:] if args is None else args)
+        shortened = _SHORTENED_BY_COMMAND.get(words[0], {}) if words else {}
+        parts = (word.partition("=") for word in words)
+        words = [shortened.get(flag, flag) + sign + value for flag, sign, value in parts]
+        options, extra = self.parse_known_args(words, namespace)
         if flags := [one.partition("=")[0] for one in extra if one.startswith("-")]:
             self.error(f"unrecognized arguments: {' '.join(flags)}")
         if extra:

@@ -93,6 +93,8 @@ def test_a_trillion_tokens_open_at_once_with_few_open_files(tmp_path):
         (bytes(40), {"dtype": "uint16", "offset": 64}, ValueError, "header of 64"),
         (bytes(8), {"dtype": "uint16"}, ValueError, "has 4 tokens.*needs 5"),
         (b"", {"dtype": "uint16"}, ValueError, "is empty"),
+        (b"15496 995 13\n" * 8, {"dtype": "uint16"}, ValueError, "numbers written as text"),
+        (b"[15496, 995]\r\n" * 8, {}, ValueError, "numbers written as text"),
         (bytes(40), {"dtype": "float32"}, TypeError, "integer type"),
         (bytes(40), {"dtype": "uint16", "eos": 100_257}, ValueError, "eos=100257 cannot occur"),
         (np.zeros((9, 9), int), {}, ValueError, r"int64\[9, 9\].*flat"),

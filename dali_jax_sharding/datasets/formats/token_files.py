@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import re
 
 import numpy as np
 from numpy.lib import format as npy
@@ -25,6 +26,7 @@ _CONTAINERS = {
     ".safetensors": b"",
     ".idx": b"MMIDIDX",
 }
+_WRITTEN_NUMBERS = re.compile(rb"(?:\xef\xbb\xbf)?[-\d\s,;\[\]]{16,}")
 _HEADER_READERS = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0}
 
 
@@ -46,6 +48,12 @@ def describe(path: str, size: int, head: bytes, dtype: np.dtype | None, offset: 
                 f"{path} is a {ending} file, and not flat tokens; unpack it, or save its array "
                 "with np.save"
             )
+    # Bytes can be the tokens of any text. Wider tokens that all look like digits are never real.
+    if (dtype is None or dtype.itemsize > 1) and _WRITTEN_NUMBERS.fullmatch(head):
+        raise ValueError(
+            f"{path} has numbers written as text, and not binary tokens; read them with "
+            "np.loadtxt or Table, and save them as a flat array with np.save"
+        )
     if dtype is None:
         raise ValueError(
             f"{path} is not a NumPy file, so the type of its tokens is unknown; pass dtype=, such "
