@@ -7,13 +7,16 @@ from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
 import jax
-import orbax.checkpoint as ocp
 
+from dali_jax_sharding._util import extras
 from dali_jax_sharding.feed.contract import State
 from dali_jax_sharding.iteration.iterator import ShardedIterator
 
 if TYPE_CHECKING:
+    import orbax.checkpoint as ocp
     from etils.epath import Path  # type: ignore[import-untyped]
+else:
+    ocp = extras.require("orbax.checkpoint", "dali_jax_sharding.orbax")
 
 __all__ = ["IteratorRestore", "IteratorSave"]
 

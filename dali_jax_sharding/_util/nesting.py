@@ -12,11 +12,15 @@ KeyPath = tuple[str | int, ...]
 """The keys that lead to a value. An int is a place in a list."""
 
 
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
 def by_name(paths: Iterable[KeyPath]) -> dict[str, KeyPath]:
     """Gives each path its dotted name."""
     named: dict[str, KeyPath] = {}
     for path in paths:
-        name = ".".join(map(str, path))
+        name = dotted(path)
         if name in named:
             one, other = ("".join(f"[{key!r}]" for key in each) for each in (named[name], path))
             raise ValueError(f"{one} and {other} both go by the name {name!r}; rename one of them")

@@ -9,6 +9,7 @@ import argparse
 import os
 import re
 
+from dali_jax_sharding._util import extras
 from dali_jax_sharding.cli.kinds import ARGUMENTS, KINDS, flag
 
 _QUOTED = r"""(?<!\w)b?(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(?!\w)"""
@@ -55,8 +56,6 @@ _RULES = {
     r"\b(use|with) map\b": r"\1 a map, in Python",
 }
 
-_EXTRAS = {"pyarrow": "arrow", "obstore": "remote", "google": "tfrecord", "cv2": "resize"}
-
 
 class UserCodeError(Exception):
     """The code behind `--transform` has failed. Its message is the user's, and is not reworded."""
@@ -93,8 +92,10 @@ def _apply(pattern: str, replacement: str, text: str) -> str:
 
 def missing_extra(error: ImportError, command: str) -> str:
     """Adds the command that installs what could not be imported."""
-    package = re.split(r"\.|_crc32c", error.name or "")[0]
-    extra = command if package in ("PIL", "sklearn", "optax") else _EXTRAS.get(package)
-    if extra is None:
+    if error.name in extras.EXTRAS:
+        _, extra = extras.EXTRAS[error.name]
+    elif (error.name or "").partition(".")[0] in ("PIL", "sklearn", "optax"):
+        extra = command  # `preview` and `demo` have extras of their own names
+    else:
         return str(error)
     return f'{str(error).partition(": install")[0]}; in a clone, run: pip install ".[{extra}]"'

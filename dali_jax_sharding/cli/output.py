@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
+from dali_jax_sharding._util import text_table
 from dali_jax_sharding.datasets.remote import urls
 
 PROGRAM = "dali-jax-sharding"
@@ -25,8 +26,7 @@ def without_secrets(text: str) -> str:
 def columns(rows: Iterable[Sequence[object]]) -> str:
     """Aligns rows, with an indent."""
     cells = [[plain(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(f"  {line}" for line in text_table.aligned(cells))
 
 
 def say(kind: str, message: str) -> None:

@@ -55,7 +55,7 @@ def cut_random_box(pixels: DataNode, area: Range, aspect: Range) -> DataNode:
 
 
 def resize(image: DataNode, size: Size, mirror: DataNode | int) -> DataNode:
-    """Flips as it resizes, for nothing. On the CPU, `fn.flip` is slow."""
+    """Flips as it resizes, at no extra cost. On the CPU, `fn.flip` is slow."""
     return fn.resize_crop_mirror(image, size=list(size), mirror=mirror, dtype=types.UINT8)
 
 

@@ -31,6 +31,7 @@ class Graph:
     """A hash of the operators, their arguments and their wiring. Caches are named after it."""
     opaque: tuple[str, ...] = ()
     """The operators that run code which the signature does not cover."""
+    decodes_images: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:

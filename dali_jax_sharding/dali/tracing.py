@@ -74,6 +74,7 @@ def trace(
         own_operators=tuple(op.kind for op in own),
         signature=hashing.digest(wiring, ends),
         opaque=tuple(op.label for op in operators if op.runs_python),
+        decodes_images=any(op.decodes_images for op in operators),
     )
     refusals.check_types({name: fields[name].dtype for name in graph.fed})
     return pipeline, graph

@@ -38,10 +38,9 @@ class TransformPipeline:
                 "time it is called; draw random numbers with nvidia.dali.fn.random, and do not "
                 "change the variables that it captures"
             )
-        self._decoded = undecodable.decoded_fields(private.operators(self._traced), graph.fed)
-        self._decodes_a_node = sum(
-            op.decodes_images for op in private.operators(self._traced)
-        ) > len(self._decoded)
+        listed = private.operators(self._traced)
+        self._decoded = undecodable.decoded_fields(listed, graph.fed)
+        self._decodes_a_node = sum(op.decodes_images for op in listed) > len(self._decoded)
         guards.add(self._traced)
         private.shut_down(self._traced)  # it is never built; only its graph is used
         self._pipeline: Pipeline | None = None

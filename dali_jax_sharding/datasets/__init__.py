@@ -1,1 +1,1 @@
-"""Datasets that can be read by index: folders, manifests, arrays and caches."""
+"""Datasets that can be read by index: the contract, file formats, sources in memory, and views."""

@@ -145,9 +145,8 @@ class Dataset(Readable):
 
     def __repr__(self) -> str:
         head = f"{type(self).__name__} of {len(self):,} samples{self._origin_in_repr()}"
-        if overrides_getitem(
-            self
-        ):  # finding the fields would run code that may itself ask for this
+        # Finding a subclass's fields would run its code, which may itself ask for this.
+        if overrides_getitem(self):
             return f"<{head}>"
         try:
             shown = [f"{name} {field}" for name, field in self._sample_fields().items()]

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from dali_jax_sharding._util.nesting import KeyPath
+from dali_jax_sharding._util.nesting import KeyPath, dotted
 from dali_jax_sharding.datasets.contract import Field
 
-_EXACT_IN_FLOAT64 = 2**53
+EXACT_IN_FLOAT64 = 2**53
+"""Beyond this, a float64 no longer holds every integer."""
 _NOT_RGB = ("P", "PA", "CMYK", "YCbCr", "LAB", "HSV")
 
 
@@ -46,7 +47,7 @@ def to_array(value: Any) -> np.ndarray:
         return np.array(None)
     # NumPy makes floats of a list that has integers both below and above 2**63.
     floats = isinstance(value, list | tuple) and array.dtype == np.float64 and array.size
-    if floats and np.abs(array).max() >= _EXACT_IN_FLOAT64:
+    if floats and np.abs(array).max() >= EXACT_IN_FLOAT64:
         exact = np.array(value, object)
         if all(isinstance(number, int | np.integer) for number in exact.flat):
             return exact if exact.min() < 0 else exact.astype(np.uint64)
@@ -69,7 +70,7 @@ def lookup(value: Any, path: KeyPath) -> Any:
         except (KeyError, TypeError, IndexError):
             found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"{value!r:.40}"
             raise ValueError(
-                f"the field {'.'.join(map(str, path))!r} is missing: in its place the sample has "
+                f"the field {dotted(path)!r} is missing: in its place the sample has "
                 f"{found}; give every sample the same fields"
             ) from None
     return value

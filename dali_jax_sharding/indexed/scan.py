@@ -38,9 +38,7 @@ class Scan:
             self.transformer = BlockTransformer(prepared, most_rows=_MOST_ROWS, threads=threads)
             stack.callback(self.transformer.close)
             stack.enter_context(self._watch.warning_if_stalled())
-            if any(
-                "decoder" in kind.lower() and "Image" in kind for kind in prepared.graph.operators
-            ):
+            if prepared.graph.decodes_images:
                 from dali_jax_sharding.dali import image_sizes
 
                 self._image_sizes = image_sizes.ImageSizes(_MOST_ROWS)

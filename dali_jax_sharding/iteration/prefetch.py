@@ -17,6 +17,7 @@ import time
 import weakref
 from typing import Any, Generic, Protocol, TypeVar
 
+from dali_jax_sharding._util.pool import PREFETCH_THREAD
 from dali_jax_sharding.iteration import interrupts
 
 T = TypeVar("T")
@@ -141,7 +142,7 @@ class Prefetcher(Generic[T]):
     def _start(self) -> None:
         with interrupts.deferred():
             if self._started.acquire(blocking=False):
-                thread = threading.Thread(target=self._run, name="djs-prefetch", daemon=True)
+                thread = threading.Thread(target=self._run, name=PREFETCH_THREAD, daemon=True)
                 thread.start()
                 self._thread = thread
 

@@ -181,7 +181,7 @@ def check_first_batch(stream: Stream) -> None:
             )
         # Any other failure is left in the queue, for `next()` to raise.
         batch = item.batch if isinstance(item, Delivery) else {}
-        arrays = {".".join(map(str, path)): x for path, x in nesting.leaves(batch) if path}
+        arrays = {nesting.dotted(path): x for path, x in nesting.leaves(batch) if path}
         shapes = {f"output {name!r}": f"{x.dtype}{list(x.shape)}" for name, x in arrays.items()}
         return {"shapes": shapes, "rows": dict(stream.feed.shared_rows())}
 

@@ -87,7 +87,7 @@ class Assembler:
 
     def __init__(
         self, layout: Layout, blocks: Blocks, paths: Mapping[str, KeyPath], finish: Finish
-    ):
+    ) -> None:
         self._layout, self._blocks, self._finish = layout, blocks, finish
         self._first = next(iter(paths))
         self._nested = {name: path for name, path in paths.items() if len(path) > 1}

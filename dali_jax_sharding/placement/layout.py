@@ -25,7 +25,9 @@ class Layout:
         bands: the fewest equal blocks for which every device's rows are whole blocks.
     """
 
-    def __init__(self, sharding: Shardings, *, stack: Stack | None = None, plain: bool = False):
+    def __init__(
+        self, sharding: Shardings, *, stack: Stack | None = None, plain: bool = False
+    ) -> None:
         self.sharding = dict(sharding) if isinstance(sharding, Mapping) else sharding
         self.stack, self.plain = stack, plain
         each = list(sharding.values()) if isinstance(sharding, Mapping) else [sharding]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import jax
 import numpy as np
 
+from dali_jax_sharding._util import text_table
 from dali_jax_sharding._util.compat import Device
 from dali_jax_sharding.placement.geometry import Blocks, Route, Shard
 
@@ -77,8 +78,7 @@ def table(hand_offs: Mapping[str, Sequence[HandOff]]) -> str:
         for one in each:
             how = f"copy ({one.copy})" if one.copy else "no copy"
             lines.append((repr(name), _span(one.blocks), _span(one.rows), one.device, how))
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return "\n".join(text_table.aligned(lines))
 
 
 def idle_devices(hand_offs: Mapping[str, Sequence[HandOff]]) -> str | None:

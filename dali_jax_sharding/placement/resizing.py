@@ -1,15 +1,13 @@
 """`resize_to`."""
 
 import dataclasses
-import importlib
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
-from dali_jax_sharding._util import arguments
+from dali_jax_sharding._util import arguments, extras
 from dali_jax_sharding.errors import DataError, MisfitError, OddRowError
 from dali_jax_sharding.placement import buffers
 from dali_jax_sharding.placement.buffers import Rows
@@ -18,6 +16,7 @@ from dali_jax_sharding.placement.geometry import Shape
 
 MOST_COLOURS = 4
 """An image whose first axis is no longer than this, and whose last is, seems channels-first."""
+_OPENCV_TYPES = ("uint8", "uint16", "int16", "float32", "float64")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,13 +48,7 @@ class ResizeTo(Collate):
                     [(one.ndim, one.shape[2:]) for one in images],
                 )
         _check_channels_last(name, images[0].shape, layout)
-        if not self.nearest and images[0].dtype.name not in (
-            "uint8",
-            "uint16",
-            "int16",
-            "float32",
-            "float64",
-        ):
+        if not self.nearest and images[0].dtype.name not in _OPENCV_TYPES:
             raise DataError(
                 f"resize_to cannot resize {name!r}, which is {images[0].dtype}; cast it to uint8 "
                 "or float32, or pass nearest=True for class ids"
@@ -101,7 +94,7 @@ def _take_nearest(jobs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
 
 
 def _resize(jobs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-    cv2 = _opencv()
+    cv2 = extras.require("cv2", "resize_to")
     for image, target in jobs:
         height, width = target.shape[:2]
         # Bilinear sampling skips pixels when it shrinks by two or more, so average pairs first.
@@ -110,15 +103,6 @@ def _resize(jobs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
             fx = 0.5 if image.shape[1] >= 2 * width else 1.0
             image = cv2.resize(image, None, fx=fx, fy=fy, interpolation=cv2.INTER_AREA)
         cv2.resize(image, (width, height), dst=target, interpolation=cv2.INTER_LINEAR)
-
-
-def _opencv() -> Any:
-    try:
-        return importlib.import_module("cv2")
-    except ImportError as error:
-        raise ImportError(
-            "resize_to needs OpenCV: install the 'resize' extra, or opencv-python-headless"
-        ) from error
 
 
 def resize_to(height: int, width: int, *, nearest: bool = False) -> ResizeTo:
@@ -142,9 +126,7 @@ def resize_to(height: int, width: int, *, nearest: bool = False) -> ResizeTo:
         (2, 8, 8, 3)
     """
     if not nearest:
-        _opencv()
-    height, width = (
-        arguments.integer("height", height, least=1),
-        arguments.integer("width", width, least=1),
-    )
+        extras.require("cv2", "resize_to")
+    height = arguments.integer("height", height, least=1)
+    width = arguments.integer("width", width, least=1)
     return ResizeTo(height, width, bool(nearest))

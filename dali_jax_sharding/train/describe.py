@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from dali_jax_sharding._util import text_table
 from dali_jax_sharding.train import nnx_state, trees
 from dali_jax_sharding.train.skeleton import Skeleton
 from dali_jax_sharding.train.trees import PyTree
@@ -42,17 +43,14 @@ def describe_state(state: PyTree) -> str:
         total += size
         rows.append((trees.join(keys) or "state", str(shape), str(dtype), _spec(leaf), f"{size:,}"))
     rows.append(("total", "", "", "", f"{total:,}"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows
-    )
+    digits = max(len(row[-1]) for row in rows)
+    return "\n".join(text_table.aligned([(*row[:-1], row[-1].rjust(digits)) for row in rows]))
 
 
 def _spec(leaf: Any) -> str:
     sharding = getattr(leaf, "sharding", None)
-    if isinstance(
-        sharding, NamedSharding
-    ):  # spelled out, since JAX's releases print it differently
+    if isinstance(sharding, NamedSharding):
+        # It is spelled out, since JAX's releases print it differently.
         return f"P({', '.join(map(repr, sharding.spec))})"
     if sharding is None:
         return "unplaced"

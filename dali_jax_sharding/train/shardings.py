@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -79,59 +79,73 @@ def leaf_shardings(
     arguments = _given_parameters(given, mesh)
     leaves = _with_twins(leaves, arguments, new)
     own, others = ParameterIndex(leaves), ParameterIndex(arguments)
-    unmatched = list(checked)
-    undivided: dict[Fsdp, list[Leaf]] = {}
-    gathered: list[Leaf] = []
-    doubtful: list[tuple[Leaf, list[Leaf]]] = []
+    doubts = _Doubts(list(checked))
     shardings: list[NamedSharding | None] = []
     for leaf, value in zip(leaves, values, strict=True):
         if not trees.is_traceable(value):
             shardings.append(None)
             continue
-        owners = own.owners(leaf) or others.owners(leaf) if leaf.in_optimizer else []
+        owners: Sequence[Leaf | None] = [None]
+        if leaf.in_optimizer:
+            owners = own.owners(leaf) or others.owners(leaf) or owners
         choices = []
-        for parameter in [*owners] or [None]:
+        for owner in owners:
             # A rule that names a parameter matches its moments too. Every rule is tried, even
             # after one has matched, so that a rule which is only overridden gives no warning.
-            names = [trees.join(one.keys) for one in (leaf, parameter) if one]
+            names = [trees.join(one.keys) for one in (leaf, owner) if one]
             matching = [rule for rule in checked if rule.matches(names, leaf.shape)]
-            unmatched = [rule for rule in unmatched if rule not in matching]
-            choices.append(_choose(leaf, parameter, matching, mesh))
+            doubts.unmatched = [rule for rule in doubts.unmatched if rule not in matching]
+            choices.append(_choose(leaf, owner, matching, mesh))
         # In doubt, as between a student and its teacher, take the choice that needs least memory.
         choices.sort(key=lambda choice: -math.prod(_parts(choice.spec, leaf, mesh)))
-        owner, spec, failed = choices[0]
-        if len({_parts(choice.spec, leaf, mesh) for choice in choices}) > 1:
-            doubtful.append((leaf, [choice.owner for choice in choices if choice.owner]))
-        if failed and not owner:  # naming the parameter is enough
-            undivided.setdefault(failed, []).append(leaf)
-        if spec is None and (leaf.inheritance or (owner and owner.inheritance)):
-            gathered.append(leaf)
+        doubts.note(leaf, choices, mesh)
+        spec = choices[0].spec
         shardings.append(NamedSharding(mesh, PartitionSpec() if spec is None else spec))
-
-    problems = [
-        f"the rule {rule} matches no leaf; the leaves include {_examples(leaves)}"
-        for rule in unmatched
-    ]
-    problems += [
-        f"{rule} leaves {_examples(whole)} whole along that axis, since no dimension divides "
-        f"into {specs.count_parts(rule.axis, mesh)} parts; pad a dimension, or add a rule for it"
-        for rule, whole in undivided.items()
-    ]
-    if gathered:
-        problems.append(
-            f"{_examples(gathered)} will be replicated, though made from sharded arrays: their "
-            "sharding does not carry over to this shape and mesh; add a rule for them"
-        )
-    if doubtful:
-        problems.append(
-            f"{_examples([leaf for leaf, _ in doubtful])} could belong to any of several "
-            f"parameters that are sharded differently, such as {_examples(doubtful[0][1])}, and "
-            "follow the first; to choose, put the optimizer's state beside its model, or add a "
-            "rule for it"
-        )
-    for problem in problems:
+    for problem in doubts.messages(leaves, mesh):
         warnings.warn(problem, stacklevel=3)
     return shardings
+
+
+@dataclasses.dataclass
+class _Doubts:
+    """Collects what is worth a warning, so that each kind gets one however many leaves it has."""
+
+    unmatched: list[Fsdp | PathRule]
+    undivided: dict[Fsdp, list[Leaf]] = dataclasses.field(default_factory=dict)
+    gathered: list[Leaf] = dataclasses.field(default_factory=list)
+    ambiguous: list[tuple[Leaf, list[Leaf]]] = dataclasses.field(default_factory=list)
+
+    def note(self, leaf: Leaf, choices: Sequence[_Choice], mesh: Mesh) -> None:
+        """Looks at a leaf's choices, of which the first is taken."""
+        owner, spec, failed = choices[0]
+        if len({_parts(choice.spec, leaf, mesh) for choice in choices}) > 1:
+            self.ambiguous.append((leaf, [choice.owner for choice in choices if choice.owner]))
+        if failed and not owner:  # naming the parameter is enough
+            self.undivided.setdefault(failed, []).append(leaf)
+        if spec is None and (leaf.inheritance or (owner and owner.inheritance)):
+            self.gathered.append(leaf)
+
+    def messages(self, leaves: Sequence[Leaf], mesh: Mesh) -> Iterator[str]:
+        for rule in self.unmatched:
+            yield f"the rule {rule} matches no leaf; the leaves include {_examples(leaves)}"
+        for fsdp, whole in self.undivided.items():
+            yield (
+                f"{fsdp} leaves {_examples(whole)} whole along that axis, since no dimension "
+                f"divides into {specs.count_parts(fsdp.axis, mesh)} parts; pad a dimension, or add "
+                "a rule for it"
+            )
+        if self.gathered:
+            yield (
+                f"{_examples(self.gathered)} will be replicated, though made from sharded arrays: "
+                "their sharding does not carry over to this shape and mesh; add a rule for them"
+            )
+        if self.ambiguous:
+            yield (
+                f"{_examples([leaf for leaf, _ in self.ambiguous])} could belong to any of several "
+                "parameters that are sharded differently, such as "
+                f"{_examples(self.ambiguous[0][1])}, and follow the first; to choose, put the "
+                "optimizer's state beside its model, or add a rule for it"
+            )
 
 
 def require_mesh(mesh: object) -> None:
@@ -176,7 +190,9 @@ def _given_parameters(given: PyTree, mesh: Mesh) -> list[Leaf]:
     return leaves
 
 
-def _with_twins(leaves: Sequence[Leaf], arguments: Sequence[Leaf], new: Collection[int]) -> list[Leaf]:
+def _with_twins(
+    leaves: Sequence[Leaf], arguments: Sequence[Leaf], new: Collection[int]
+) -> list[Leaf]:
     """Lets a new leaf inherit from a sharded weight of the same name and shape.
 
     A hand-written optimizer makes its moments with `zeros_like`, which leaves no trace of the

@@ -166,4 +166,4 @@ def test_without_pyarrow_only_using_table_fails(tmp_path):
     """
     result = run_python(code, data.write(tmp_path / "t.csv", b"n\n1\n"))
     assert result.stdout == "1 Table\n"
-    assert "ImportError: Table needs pyarrow: install the 'arrow' extra" in result.stderr
+    assert "Error: Table needs pyarrow: install the 'arrow' extra" in result.stderr

@@ -112,9 +112,8 @@ class FileFinder:
         """Lists a folder's names that are not ASCII, by their NFC form."""
         if folder not in self._accented:
             names: dict[bytes, list[str]] = {}
-            with contextlib.suppress(
-                OSError, ValueError, Refused
-            ):  # then the file counts as missing
+            # In a folder that cannot be listed, the file counts as missing.
+            with contextlib.suppress(OSError, ValueError, Refused):
                 for entry in self.storage.list(folder):
                     if not entry.name.isascii():
                         names.setdefault(in_form("NFC", entry.name), []).append(entry.name)

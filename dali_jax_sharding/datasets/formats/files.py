@@ -3,25 +3,16 @@
 import functools
 import os
 
-import numpy as np
-
 from dali_jax_sharding._util.progress import Progress
-from dali_jax_sharding.datasets.columns import whole_samples
 from dali_jax_sharding.datasets.contract import (
-    WHOLE,
-    Field,
     Fields,
     Fingerprint,
-    ReadContext,
-    Samples,
-    Traits,
 )
-from dali_jax_sharding.datasets.dataset import Dataset
-from dali_jax_sharding.datasets.formats.labelled_files import Listing
+from dali_jax_sharding.datasets.formats.listed_files import ListedFiles, Listing
 from dali_jax_sharding.datasets.formats.paths import Paths, StorageOptions, locate
 
 
-class Files(Dataset):
+class Files(ListedFiles):
     """Files with no labels, such as photos to predict on. The one field is `"data"`, their bytes.
 
     `name(i)` is the path of sample i. A list keeps its order, and the files of a folder or a
@@ -46,32 +37,12 @@ class Files(Dataset):
         # Names are kept from the deepest folder that holds them all, so that it can be moved.
         shared = os.path.commonprefix(found)  # noqa: RUF071  (commonpath would spoil a URL's //)
         self._common_folder = shared[: shared.rfind("/") + 1]
-        self._listed_files = Listing(storage, self._common_folder)
+        super().__init__(Listing(storage, self._common_folder))
         with Progress("Listing files", len(found)) as progress:
             for path in found:
                 self._listed_files.add(path[len(self._common_folder) :], storage.status(path))
                 progress.advance()
         storage.forget()
-
-    def __len__(self) -> int:
-        return self._stored_length()
-
-    def _stored_length(self) -> int:
-        return len(self._listed_files.names)
-
-    def _sample_name(self, index: int) -> str:
-        return self._listed_files.path(index)
-
-    def _sample_fields(self) -> Fields:
-        return {"data": Field(np.dtype(np.uint8), ("data",), 1)}
-
-    def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
-        if fields is WHOLE:
-            return whole_samples(self, indices, context)
-        if not fields:
-            return Samples({})
-        data, errors = self._listed_files.read(indices, context.watch)
-        return Samples({"data": data}, errors)
 
     @functools.cached_property
     def _contents_and_revision(self) -> tuple[str, str]:
@@ -82,9 +53,6 @@ class Files(Dataset):
 
     def _cache_revision(self, fields: Fields) -> str:
         return self._contents_and_revision[1]
-
-    def _dataset_traits(self) -> Traits:
-        return self._listed_files.traits()
 
     def _origin_in_repr(self) -> str:
         return f" in {os.path.dirname(self._common_folder)!r}"

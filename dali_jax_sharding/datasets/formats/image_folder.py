@@ -9,10 +9,10 @@ from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.datasets.formats import folders
 from dali_jax_sharding.datasets.formats.labelled_files import (
     LabelledFiles,
-    Listing,
     class_list,
     class_name,
 )
+from dali_jax_sharding.datasets.formats.listed_files import Listing
 from dali_jax_sharding.datasets.formats.paths import StorageOptions, locate_one, refuse_unused
 from dali_jax_sharding.datasets.storage import Entry, FileStatus, Path, Storage
 

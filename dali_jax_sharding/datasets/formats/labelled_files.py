@@ -1,81 +1,29 @@
 """What `ImageFolder` and `Manifest` share: a list of files, each with a label."""
 
-import array
 import functools
-import hashlib
-import os
 import unicodedata
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from dali_jax_sharding.datasets.columns import whole_samples
 from dali_jax_sharding.datasets.contract import (
-    WHOLE,
     Field,
     Fields,
     Fingerprint,
     ReadContext,
     Samples,
-    Traits,
 )
-from dali_jax_sharding.datasets.dataset import Dataset
-from dali_jax_sharding.datasets.formats.file_names import in_form
-from dali_jax_sharding.datasets.storage import FilesRead, FileStatus, Storage
-from dali_jax_sharding.datasets.watch import Watch
+from dali_jax_sharding.datasets.formats.listed_files import ListedFiles, Listing
 from dali_jax_sharding.placement import buffers
 
 
-class Listing:
-    """Files in order, with the sizes and times that later tell whether they have changed."""
-
-    def __init__(self, storage: Storage, root: str) -> None:
-        self._storage, self._prefix = storage, os.path.join(root, "")
-        self.names: list[str] = []
-        self._sizes = array.array("q")
-        self._times = array.array("q")
-
-    def add(self, name: str, status: FileStatus | None) -> None:
-        """Adds a file by its path below the root. A missing file has no status."""
-        self.names.append(name)
-        self._sizes.append(status.size if status else -1)
-        self._times.append(status.modified_ns if status else 0)
-
-    def path(self, index: int) -> str:
-        name = self.names[index]
-        return name if name.startswith("/") else self._prefix + name
-
-    def read(self, indices: np.ndarray, watch: Watch) -> FilesRead:
-        columns = [np.frombuffer(one, np.int64)[indices] for one in (self._sizes, self._times)]
-        paths = list(map(self.path, indices.tolist()))
-        return self._storage.read_files(paths, np.stack(columns, axis=1), watch)
-
-    def traits(self) -> Traits:
-        return Traits(readers=self._storage.readers, remote=self._storage.remote)
-
-    def hashes(
-        self, labels: bytes = b"", form: Literal["NFC", "NFD"] | None = None
-    ) -> tuple[str, str]:
-        """Gives one hash for states and one for caches. Both are stored, so neither may change.
-
-        The first covers the names, the sizes and the labels, which a copy on another host keeps.
-        The second also covers the times. With `form`, the names count as if they were in it.
-        """
-        hasher = hashlib.blake2b(digest_size=16)
-        for name, size in zip(self.names, self._sizes, strict=True):
-            hasher.update(b"%b\0%d\0" % (in_form(form, name) if form else os.fsencode(name), size))
-        hasher.update(labels)
-        contents = hasher.hexdigest()
-        hasher.update(self._times)
-        return contents, hasher.hexdigest()
-
-
-class LabelledFiles(Dataset):
+class LabelledFiles(ListedFiles):
     """A dataset with the fields `"data"`, a file's bytes, and `"label"`, an int32 scalar."""
 
     def __init__(self, root: str, listing: Listing, labels: Any) -> None:
-        self._root, self._listed_files, self._names = root, listing, listing.names
+        super().__init__(listing)
+        self._root, self._names = root, listing.names
         self._labels = np.asarray(labels, "<i4")
 
     @functools.cached_property
@@ -92,28 +40,11 @@ class LabelledFiles(Dataset):
         """A cache of a subclass that has its own `__getitem__` is named after this."""
         return self._fingerprint_and_revision[0].contents
 
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def _stored_length(self) -> int:
-        return len(self._names)
-
-    def _sample_name(self, index: int) -> str:
-        return self._listed_files.path(index)
-
     def _sample_fields(self) -> Fields:
-        return {
-            "data": Field(np.dtype(np.uint8), ("data",), 1),
-            "label": Field(np.dtype(np.int32), ("label",), 0),
-        }
+        return {**super()._sample_fields(), "label": Field(np.dtype(np.int32), ("label",), 0)}
 
     def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
-        if fields is WHOLE:
-            return whole_samples(self, indices, context)
-        samples = Samples({})
-        if "data" in fields:
-            read = self._listed_files.read(indices, context.watch)
-            samples.columns["data"], samples.errors = read
+        samples = super()._read_samples(indices, fields, context)
         if "label" in fields:
             samples.columns["label"] = buffers.aligned_copy(self._labels[indices])
         return samples
@@ -123,9 +54,6 @@ class LabelledFiles(Dataset):
 
     def _cache_revision(self, fields: Fields) -> str:
         return self._fingerprint_and_revision[1]
-
-    def _dataset_traits(self) -> Traits:
-        return self._listed_files.traits()
 
     def _origin_in_repr(self) -> str:
         return f" in {self._root!r}"

@@ -4,13 +4,13 @@ The order decides each sample's index, so it is part of what a saved state depen
 """
 
 import fnmatch
-import importlib
 import itertools
 import os
 import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
+from dali_jax_sharding._util import extras
 from dali_jax_sharding.datasets.formats import folders
 from dali_jax_sharding.datasets.formats.file_names import in_form
 from dali_jax_sharding.datasets.remote import urls
@@ -33,12 +33,7 @@ def storage_for(path: Path, storage_options: StorageOptions) -> Storage:
         if _URL_AS_PATH.match(os.fsdecode(path)) and not os.path.exists(path):
             raise ValueError("pathlib drops one slash of a URL's ://, so pass the URL as a str")
         return LOCAL
-    try:
-        importlib.import_module("obstore")
-    except ImportError as error:
-        raise ImportError(
-            "URLs need obstore: install the 'remote' extra, or obstore itself", name="obstore"
-        ) from error
+    extras.require("obstore", "a URL")
     from dali_jax_sharding.datasets.remote.object_storage import ObjectStorage
 
     return ObjectStorage(storage_options or {})

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 LARGEST_REQUEST = 8 * 2**20
 """Beyond this, several connections are faster than one."""
 
-_LARGEST_GAP = 2**16  # fetching this much for nothing costs less than another request
+_LARGEST_GAP = 2**16  # fetching this much and dropping it costs less than another request
 _FIRST_PIECE, _LARGEST_PIECE = 2**18, 4 * LARGEST_REQUEST
 _NOTHING = np.frombuffer(b"", np.uint8)
 

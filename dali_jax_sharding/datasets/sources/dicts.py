@@ -138,7 +138,7 @@ def _fields_of(column: Any, path: KeyPath) -> dict[str, Field]:
         for index in inference.fixed_indices(len(column))[0]:
             with contextlib.suppress(Exception):  # a bad sample is met at its own step
                 finder.add(column[index], path)
-    return finder.fields() or {".".join(map(str, path)): Field(None, path)}
+    return finder.fields() or {nesting.dotted(path): Field(None, path)}
 
 
 def _each_kind(column: Any) -> Sequence[Any]:

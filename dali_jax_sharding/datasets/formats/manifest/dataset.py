@@ -14,9 +14,9 @@ from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.datasets.formats.file_names import FileFinder
 from dali_jax_sharding.datasets.formats.labelled_files import (
     LabelledFiles,
-    Listing,
     class_list,
 )
+from dali_jax_sharding.datasets.formats.listed_files import Listing
 from dali_jax_sharding.datasets.formats.manifest import guessing, labels, other_tables
 from dali_jax_sharding.datasets.formats.paths import StorageOptions, locate_one, refuse_unused
 from dali_jax_sharding.datasets.formats.text.cells import has_extension
@@ -120,7 +120,7 @@ class Manifest(LabelledFiles):
 
 
 def _look_up_guesses(lines: Iterator[str], hints: guessing.Hints, finder: FileFinder) -> None:
-    """Guesses the layout once for nothing, to learn which cells it tries, and looks them all up."""
+    """Runs the guessing once only to learn which cells it tries, and looks them all up together."""
     tried: set[str] = set()
 
     def note(cell: str) -> bool:

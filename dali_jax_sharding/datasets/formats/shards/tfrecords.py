@@ -2,12 +2,12 @@
 
 import collections
 import dataclasses
-import importlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from dali_jax_sharding._util import extras
 from dali_jax_sharding.datasets import values
 from dali_jax_sharding.datasets.columns import whole_samples
 from dali_jax_sharding.datasets.contract import WHOLE, Field, Fields, ReadContext, Samples
@@ -29,13 +29,7 @@ _DTYPES: dict[str, np.dtype] = {
 def record_format() -> ShardFormat:
     """Imports what needs the extra."""
     for module in ("google.protobuf", "google_crc32c"):
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            raise ImportError(
-                "TFRecords needs protobuf and google-crc32c: install the 'tfrecord' extra",
-                name=module,
-            ) from error
+        extras.require(module, "TFRecords")
     from dali_jax_sharding.datasets.formats.shards.records import TFRECORD
 
     return TFRECORD

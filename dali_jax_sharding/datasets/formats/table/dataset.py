@@ -1,11 +1,11 @@
 """`Table`."""
 
-import importlib
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dali_jax_sharding._util import extras
 from dali_jax_sharding.datasets.contract import Fields, Fingerprint, ReadContext, Samples
 from dali_jax_sharding.datasets.formats.file_names import FileFinder
 from dali_jax_sharding.datasets.formats.paths import (
@@ -72,12 +72,7 @@ class Table(View):
         header: bool | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        try:
-            importlib.import_module("pyarrow")
-        except ImportError as error:
-            raise ImportError(
-                "Table needs pyarrow: install the 'arrow' extra, or pyarrow itself", name="pyarrow"
-            ) from error
+        extras.require("pyarrow", "Table")
         from dali_jax_sharding.datasets.formats.table.stored_rows import StoredRows
 
         options = TextOptions.checked(delimiter, encoding, skip_rows, header)

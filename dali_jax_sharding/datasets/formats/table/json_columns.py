@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dali_jax_sharding.datasets.formats.table.numbers import EXACT_IN_FLOAT64, whole_numbers
+from dali_jax_sharding.datasets.formats.table.numbers import whole_numbers
 from dali_jax_sharding.datasets.formats.table.request import Request
+from dali_jax_sharding.datasets.values import EXACT_IN_FLOAT64
 
 _KINDS = {
     dict: "an object",

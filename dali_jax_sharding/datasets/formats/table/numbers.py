@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 
 from dali_jax_sharding.datasets.formats.table.part import Origins
 from dali_jax_sharding.datasets.formats.table.request import Request
+from dali_jax_sharding.datasets.values import EXACT_IN_FLOAT64
 
 MISSING_WORDS = frozenset(r"NA N/A n/a #N/A <NA> null NULL None \N".split())
 """What programs write for a missing number. In a column of text, these are text."""
 
-EXACT_IN_FLOAT64 = 2**53
 
 _INTEGER = r"^-?[0-9]+$"
 _GAPS = "\u00a0\u202f\u2009'\u2019"  # thin spaces and apostrophes only ever separate thousands
