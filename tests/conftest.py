@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 # Before JAX starts. The CPU devices are there on a GPU machine too; only `gpus` uses its GPUs.
@@ -6,11 +7,16 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["JAX_PLATFORM_NAME"] = "cpu"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads would spin in every child process
 
 import jax
 import pytest
 
 from tests import data
+
+
+def pytest_collection_finish():
+    gc.freeze()  # otherwise every collection of garbage would go through all the imported modules
 
 
 @pytest.fixture(scope="session")

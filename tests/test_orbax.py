@@ -39,11 +39,11 @@ TRAIN = """
         if kill == moment:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def write_then_die(directory, state, write=orbax._write):
-        write(directory, state)
-        die_at("saving " + directory.parent.name.split(".")[0])
+    def die_before_the_commit(event, arguments):  # Orbax commits by renaming "6.<temporary>"
+        if event == "os.rename":
+            die_at("saving " + os.path.basename(arguments[0]).split(".")[0])
 
-    orbax._write = write_then_die
+    sys.addaudithook(die_before_the_commit)
     with ocp.CheckpointManager(directory) as manager:
         start = manager.latest_step() or 0
         if start:

@@ -126,7 +126,7 @@ def test_training_across_processes():
     for losses in results("training", 2, 2):
         for name in models.FRAMEWORKS:
             expected = models.reference_losses(name, 4)
-            np.testing.assert_allclose(losses[name], [expected] * 2, rtol=2e-4)
+            np.testing.assert_allclose(losses[name], expected, rtol=2e-4)
 
 
 @pytest.mark.parametrize("bad", [17, 21], ids=["on the coordinator", "on the other"])

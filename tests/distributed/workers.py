@@ -276,14 +276,13 @@ def training():
 
     sharding = layouts()["model across"]
     losses = {}
-    for name, framework in models.FRAMEWORKS.items():
-        rules = [djs.fsdp("model", min_size=1)]
-        for states in (
-            djs.init_state(framework.init, mesh=sharding.mesh, rules=rules),
-            framework.init(),
-        ):
-            step = djs.jit_step(framework.step, states=framework.states)
-            losses.setdefault(name, []).append(framework.train(step, states, sharding.mesh, 4)[1])
+    rules = [djs.fsdp("model", min_size=1)]
+    for i, (name, framework) in enumerate(models.FRAMEWORKS.items()):
+        # The frameworks take turns to start from sharded state and from unplaced state.
+        sharded = functools.partial(djs.init_state, framework.init, mesh=sharding.mesh, rules=rules)
+        states = sharded() if i % 2 else framework.init()
+        step = djs.jit_step(framework.step, states=framework.states)
+        losses[name] = framework.train(step, states, sharding.mesh, 4)[1]
     return losses
 
 

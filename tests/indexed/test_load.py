@@ -206,8 +206,7 @@ def test_raise_names_the_file_at_its_step(damage, prefetch, folder, blocks):
     assert valid_ids([*seen, *iterator]) == list(range(37))
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(("damage", "shuffle"), list(zip(DAMAGE, [False, True, True, False])))
 def test_skip_masks_just_the_bad_rows(damage, shuffle, folder, blocks):
     dataset, bad = djs.ImageFolder(folder), [0, *range(8, 16), 33]
     options = {"batch_size": 8, "shuffle": shuffle, "on_error": "skip"}

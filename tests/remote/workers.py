@@ -17,7 +17,8 @@ def epochs(url, index_dir):
             shards = djs.WebDataset(f"{url}?job={count}", index_dir=index_dir)
             sharding = NamedSharding(Mesh(np.array(jax.devices()[:count]), ("data",)), P("data"))
             options = {"shuffle": djs.runs(16), "collate": {"bin": djs.pad_to(700)}}
-            options.update(batch_size=32, sharding=sharding, readers=4, prefetch=0)
+            # Two readers run at most four batches, 3.6% of this small dataset, into the next epoch.
+            options.update(batch_size=32, sharding=sharding, readers=2, prefetch=0)
             with djs.load(shards, **options) as batches:
                 ids[count] = [i for b in batches for i in b["cls"].addressable_data(0).tolist()]
     return ids
