@@ -74,7 +74,7 @@ class MappedFiles:
         self._paths, self._statuses, self._scattered = paths, statuses, scattered
         # One thread keeps a disk busy, since `read` announces its ranges, and more would only fight
         # over the GIL. On a network, even opening a file waits. A user of `whole` needs no thread.
-        self.readers = _NETWORK_READERS if paths and _is_on_a_network(paths[0]) else 1
+        self.readers = _NETWORK_READERS if paths and is_on_a_network(paths[0]) else 1
 
     def _require_unchanged(self, file: int, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != self._statuses[file][:2]:
@@ -169,7 +169,7 @@ class _Span:
     """Each one's place in the result, its start and its stop."""
 
 
-def _is_on_a_network(path: str) -> bool:
+def is_on_a_network(path: str) -> bool:
     with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
         device = os.stat(path).st_dev
         for line in mounts:  # its third word is the device, and the one after " - " is the type

@@ -9,14 +9,15 @@ from typing import BinaryIO, Protocol
 
 import numpy as np
 
+from dali_jax_sharding._util import arguments
 from dali_jax_sharding.datasets.ranges import FileStatus as FileStatus
-from dali_jax_sharding.datasets.ranges import MappedFiles, RangeReader
+from dali_jax_sharding.datasets.ranges import MappedFiles, RangeReader, is_on_a_network
 from dali_jax_sharding.datasets.watch import Watch
 
 Path = str | os.PathLike[str]
 
 FILE_READERS = 16
-"""How many files are read at once by default. They may be on a network."""
+"""How many files are read at once where each read may wait, as on a network."""
 
 
 FilesRead = tuple[list[np.ndarray | None], dict[int, Exception]]
@@ -44,8 +45,9 @@ class Storage(Protocol):
 
     remote: bool
     """Every question takes a round trip, so ask many at once with `look_up` and `list_ahead`."""
-    readers: int
-    """How many files a dataset should read at once by default."""
+
+    def readers(self, example: str) -> int:
+        """Says how many files a dataset should read at once by default, given one of its paths."""
 
     def path_of(self, given: str) -> str:
         """Gives the absolute path for what a user wrote. It is safe to show and to store."""
@@ -98,7 +100,12 @@ class Storage(Protocol):
 class LocalStorage:
     """The file system of this machine."""
 
-    remote, readers = False, FILE_READERS
+    remote = False
+
+    def readers(self, example: str) -> int:
+        # Reading from a local disk is mostly copying, so more threads than cores only slow it.
+        on_a_disk = min(max(arguments.usable_cores(), 2), FILE_READERS)
+        return FILE_READERS if is_on_a_network(example) else on_a_disk
 
     def path_of(self, given: str) -> str:
         return os.path.abspath(given)

@@ -1,6 +1,7 @@
 """Datasets in which each sample is one file: the list of the files, and reading them."""
 
 import array
+import functools
 import hashlib
 import os
 from typing import Literal
@@ -46,8 +47,9 @@ class Listing:
         paths = list(map(self.path, indices.tolist()))
         return self._storage.read_files(paths, np.stack(columns, axis=1), watch)
 
+    @functools.cached_property
     def traits(self) -> Traits:
-        return Traits(readers=self._storage.readers, remote=self._storage.remote)
+        return Traits(readers=self._storage.readers(self.path(0)), remote=self._storage.remote)
 
     def hashes(
         self, labels: bytes = b"", form: Literal["NFC", "NFD"] | None = None
@@ -93,4 +95,4 @@ class ListedFiles(Dataset):
         return Samples({"data": data}, errors)
 
     def _dataset_traits(self) -> Traits:
-        return self._listed_files.traits()
+        return self._listed_files.traits

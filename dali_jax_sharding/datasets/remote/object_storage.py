@@ -50,12 +50,15 @@ class ObjectStorage:
     read of an object comes from one version of it. Any failure to read is a `StorageError`.
     """
 
-    remote, readers = True, REMOTE_READERS
+    remote = True
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._routes = urls.Routes()
         self._client = Client(options, self._routes)
         self.forget()
+
+    def readers(self, example: str) -> int:
+        return REMOTE_READERS
 
     def forget(self) -> None:
         self._statuses: dict[str, FileStatus | None] = {}

@@ -41,11 +41,13 @@ class StoredRows(ColumnDataset):
         self._check_names(request)
         finder = functools.cache(request.finder)
         finders = [finder(os.path.dirname(path)) for path in paths]
-        self._file_storage = finders[0].storage
         self._files = {
             name: FileColumn(name, self._stored[name], template, self._origins, finders)
             for name, template in request.templates.items()
         }
+        storage, self._traits = finders[0].storage, Traits()
+        if self._files:
+            self._traits = Traits(readers=storage.readers(finders[0].root), remote=storage.remote)
         super().__init__({**self._stored, **self._files}, len(table))
         self._file_sizes = {name: self._some_sizes(name) for name in self._files}
 
@@ -120,8 +122,7 @@ class StoredRows(ColumnDataset):
         return hashing.digest(self._contents, [source.status for source in self._sources], files)
 
     def _dataset_traits(self) -> Traits:
-        storage = self._file_storage
-        return Traits(readers=storage.readers, remote=storage.remote) if self._files else Traits()
+        return self._traits
 
     def _origin_in_repr(self) -> str:
         more = len(self._sources) - 1
