@@ -11,7 +11,7 @@ class DataError(RuntimeError):
     `next()` raises it again until `set_state` is called, and `get_state()` still gives the last
     good position.
 
-    Example:
+    Examples:
         >>> import dali_jax_sharding as djs
         >>> try:
         ...     next(djs.load({"x": [1, None]}, batch_size=2))

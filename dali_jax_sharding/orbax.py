@@ -109,7 +109,7 @@ class IteratorSave(ocp.args.CheckpointArgs):
 
     It is an item of a `Composite`, or a checkpointable of Orbax's `v1` interface.
 
-    Example:
+    Examples:
         >>> import os
         >>> import numpy as np
         >>> import orbax.checkpoint as ocp
@@ -138,7 +138,7 @@ class IteratorRestore(ocp.args.CheckpointArgs):
 
     With no iterator, the item is restored as the list of states that `set_state` takes.
 
-    Example:
+    Examples:
         >>> import os
         >>> import numpy as np
         >>> import orbax.checkpoint as ocp

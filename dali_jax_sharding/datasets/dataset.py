@@ -32,7 +32,7 @@ class Dataset(Readable):
     Attributes:
         classes: the class names in label order, or None.
 
-    Example:
+    Examples:
         >>> import numpy as np, dali_jax_sharding as djs
         >>> ds = djs.as_dataset({"x": np.arange(10), "label": np.arange(10) % 2})
         >>> ds[2:8].map(lambda sample: {"square": sample["x"] ** 2}).column("square").tolist()

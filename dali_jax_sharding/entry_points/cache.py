@@ -32,7 +32,7 @@ def cache(
         version: part of the cache's name. A dataset with a `map` needs one, since code cannot be
             hashed: change it whenever you change the function.
 
-    Example:
+    Examples:
         >>> import dali_jax_sharding as djs
         >>> texts = djs.as_dataset({"text": ["ab", "c"]})
         >>> tokens = texts.map(lambda sample: {"ids": [ord(c) for c in sample["text"]]})

@@ -18,7 +18,7 @@ def concat(datasets: Iterable[Source]) -> Dataset:
 
     They must have the same fields, of the same types and ranks, and the same `classes`.
 
-    Example:
+    Examples:
         >>> import dali_jax_sharding as djs
         >>> djs.concat([{"x": [1, 2]}, {"x": [3]}]).column("x").tolist()
         [1, 2, 3]
@@ -46,7 +46,7 @@ def mix(
         size: the rows of an epoch; by default the sum of the sources' lengths.
         source_as: the name of an added int32 field with the number of each row's source.
 
-    Example:
+    Examples:
         >>> import dali_jax_sharding as djs
         >>> mixture = djs.mix([{"x": [1, 2, 3]}, {"x": [0]}], [1, 1], size=8)
         >>> next(djs.load(mixture, batch_size=8))["x"].tolist()
@@ -83,7 +83,7 @@ def pack(
             tokens, and becomes int32.
         split: whether a sample longer than a row is cut into pieces. Otherwise it is an error.
 
-    Example:
+    Examples:
         >>> import dali_jax_sharding as djs
         >>> row = djs.pack({"tokens": [[5, 6, 7], [8, 9]]}, 6)[0]
         >>> row["tokens"].tolist(), row["segment_ids"].tolist(), row["targets"].tolist()

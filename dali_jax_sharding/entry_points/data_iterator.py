@@ -54,7 +54,7 @@ def data_iterator(
     With neither `sharding` nor `devices`, one pipeline runs, and `shard_id`, `num_shards` and
     `device_id` pass through as given.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from nvidia.dali import fn
         >>> import dali_jax_sharding as djs
@@ -122,7 +122,7 @@ def decoder_device() -> str:
 
     Pass it as a decoder's `device`, and one function runs on both kinds of machine.
 
-    Example:
+    Examples:
         >>> from nvidia.dali import fn
         >>> import dali_jax_sharding as djs
         >>> def decode(sample):

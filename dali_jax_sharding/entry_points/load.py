@@ -70,7 +70,7 @@ def load(
     Returns:
         A `ShardedIterator` that also has `seek`.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, dali_jax_sharding as djs
         >>> mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
         >>> rows = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))

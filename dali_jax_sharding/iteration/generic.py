@@ -20,7 +20,7 @@ class DALIGenericIterator(ShardedIterator):
     Import it in place of `nvidia.dali.plugin.jax.DALIGenericIterator`. A subclass may override
     its methods, and may keep attributes of its own under names such as `epoch` and `batch_size`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from nvidia.dali import fn, pipeline_def
         >>> from dali_jax_sharding import DALIGenericIterator

@@ -49,7 +49,7 @@ class ShardedIterator:
             last batch restores its `StopIteration`. A sharding that spans processes is always
             strict.
 
-    Example:
+    Examples:
         >>> import jax
         >>> from nvidia.dali import fn, pipeline_def
         >>> import dali_jax_sharding as djs

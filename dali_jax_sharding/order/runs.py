@@ -24,7 +24,7 @@ def runs(n: int) -> Runs:
     in an order that does not depend on the batch size, and the cuts between runs move from epoch
     to epoch. Use it only on data that was written in shuffled order.
 
-    Example:
+    Examples:
         >>> import numpy as np, dali_jax_sharding as djs
         >>> ids = next(djs.load({"id": np.arange(12)}, batch_size=12, shuffle=djs.runs(4)))["id"]
         >>> (np.diff(ids.reshape(3, 4)) % 12).tolist()

@@ -118,7 +118,7 @@ def pad_to(
         truncate: whether to cut a sample that is longer than all the lengths. Otherwise it is a
             bad sample.
 
-    Example:
+    Examples:
         >>> import dali_jax_sharding as djs
         >>> pad = djs.pad_to(3, lengths_as="n", truncate=True)
         >>> batch = next(djs.load({"x": [[7], [1, 2, 3, 4]]}, batch_size=2, collate={"x": pad}))

@@ -118,7 +118,7 @@ def resize_to(height: int, width: int, *, nearest: bool = False) -> ResizeTo:
         nearest: whether to take the nearest pixel instead, which invents no value. Use it for
             masks of class ids. It takes any type, and needs no extra.
 
-    Example:
+    Examples:
         >>> import numpy as np, dali_jax_sharding as djs
         >>> images = {"image": [np.ones((30, 40, 3), np.uint8), np.ones((9, 5, 3), np.uint8)]}
         >>> batches = djs.load(images, batch_size=2, collate={"image": djs.resize_to(8, 8)})

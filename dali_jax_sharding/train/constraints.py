@@ -20,7 +20,7 @@ def constrain(tree: PyTree, shardings: PyTree) -> PyTree:
             else the array's own; with no mesh it does nothing. Where one entry stands for
             several arrays, it is cut to each one's rank.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, dali_jax_sharding as djs
         >>> from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
         >>> rows = NamedSharding(Mesh(jax.devices()[:4], ("data",)), P("data"))

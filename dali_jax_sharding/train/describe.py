@@ -20,7 +20,7 @@ def describe_state(state: PyTree) -> str:
     reads no values. A variable that NNX objects share is listed once. An array that is on no mesh
     counts in full.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, dali_jax_sharding as djs
         >>> mesh = jax.sharding.Mesh(jax.devices()[:4], ("data",))
         >>> def init():

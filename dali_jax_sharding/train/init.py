@@ -47,7 +47,7 @@ def init_state(
         abstract: computes nothing, and gives a `jax.ShapeDtypeStruct` with its sharding in place
             of each array. Orbax restores into that. `args` may then be such shapes too.
 
-    Example:
+    Examples:
         >>> import jax, dali_jax_sharding as djs
         >>> from jax.sharding import Mesh, PartitionSpec as P
         >>> mesh = Mesh(jax.devices()[:4], ("model",))

@@ -37,7 +37,7 @@ def scan(
             `constrain` on one layer's weights.
         **lax_scan_options: `length`, `reverse`, `unroll` and the like.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, dali_jax_sharding as djs
         >>> from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
         >>> rows = NamedSharding(Mesh(jax.devices()[:4], ("data",)), P("data"))
@@ -63,7 +63,7 @@ def microbatches(batch: PyTree, k: int) -> PyTree:
     Inside `jit` on Auto axes these are not known, and only `B` is checked: a `k` that does not
     divide them still gives the right values, but moves data.
 
-    Example:
+    Examples:
         >>> import numpy as np, dali_jax_sharding as djs
         >>> djs.microbatches({"x": np.arange(6)}, 2)["x"].tolist()
         [[0, 2, 4], [1, 3, 5]]
@@ -104,7 +104,7 @@ def masked_mean(
             gradient. A `pmean` of each device's own mean would be wrong on a padded batch, where
             the devices have different numbers of valid rows.
 
-    Example:
+    Examples:
         >>> import numpy as np, dali_jax_sharding as djs
         >>> losses, valid = np.array([1.0, 2.0, np.nan]), np.array([True, True, False])
         >>> float(djs.masked_mean(losses, valid))

@@ -25,7 +25,7 @@ def to_pmap(tree: PyTree, devices: Sequence[Device] | None = None) -> PyTree:
 
     `devices` defaults to the local ones, as in `jax.pmap`.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, dali_jax_sharding as djs
         >>> djs.to_pmap({"x": np.zeros((8, 3))}, jax.devices()[:4])["x"].shape
         (4, 2, 3)
@@ -51,7 +51,7 @@ def from_pmap(tree: PyTree, sharding: Sharding | None = None) -> PyTree:
     By default the rows stay on the devices that have them. With a `sharding` they move there,
     and its spec is cut to each array's rank.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, dali_jax_sharding as djs
         >>> stack = jax.pmap(lambda x: 2 * x)(np.array([[0, 1], [2, 3]]))
         >>> djs.from_pmap(stack).tolist()
@@ -82,7 +82,7 @@ def replicate(tree: PyTree, devices: Sequence[Device] | None = None) -> PyTree:
 
     `devices` defaults to the local ones, as in `jax.pmap`.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, dali_jax_sharding as djs
         >>> djs.replicate({"w": np.array([1, 2])}, jax.devices()[:3])["w"].tolist()
         [[1, 2], [1, 2], [1, 2]]
@@ -102,7 +102,7 @@ def replicate(tree: PyTree, devices: Sequence[Device] | None = None) -> PyTree:
 def unreplicate(tree: PyTree) -> PyTree:
     """Takes the first slice of each stack, on the device that has it.
 
-    Example:
+    Examples:
         >>> import numpy as np, dali_jax_sharding as djs
         >>> state = djs.replicate({"w": np.array([1, 2])})
         >>> djs.unreplicate(state)["w"].tolist()

@@ -45,7 +45,7 @@ def fsdp(axis: str | Sequence[str], *, min_size: int = 2**14, combine: bool = Fa
             as tensor parallelism does. It takes a free dimension, or if none divides, splits a
             sharded one further. A leaf that an earlier rule replicates stays replicated.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, dali_jax_sharding as djs
         >>> from jax.sharding import Mesh, PartitionSpec as P
         >>> mesh = Mesh(np.reshape(jax.devices(), (4, 2)), ("data", "model"))

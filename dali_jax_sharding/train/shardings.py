@@ -42,7 +42,7 @@ def state_shardings(state: PyTree, mesh: Mesh, rules: Iterable[Rule] = ()) -> Py
         rules: `fsdp(axis)`, or `(regex, PartitionSpec)`. The regex is searched for in a leaf's
             path, such as `params/Dense_0/kernel`. A rule that matches nothing gives a warning.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, dali_jax_sharding as djs
         >>> from jax.sharding import Mesh, PartitionSpec as P
         >>> mesh = Mesh(jax.devices()[:4], ("model",))

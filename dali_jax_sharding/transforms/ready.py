@@ -115,7 +115,7 @@ def random_resized_crop(
         field: the dotted name of a field with encoded images or uint8 pixels. The default is
             `"data"`, else `"image"`, else `"image.bytes"`.
 
-    Example:
+    Examples:
         >>> import dali_jax_sharding as djs
         >>> augment = djs.random_resized_crop(16)
         >>> batch = next(djs.load(djs.ImageFolder("train"), augment, batch_size=4))
@@ -147,7 +147,7 @@ def center_crop(
         resize: the length that each image's shorter side gets first. None does not resize.
         field: as for `random_resized_crop`.
 
-    Example:
+    Examples:
         >>> import numpy as np, dali_jax_sharding as djs
         >>> images = {"image": np.arange(16, dtype=np.uint8).reshape(1, 4, 4)}
         >>> next(djs.load(images, djs.center_crop(2), batch_size=1))["image"][0, :, :, 0].tolist()

@@ -25,7 +25,7 @@ class Files(ListedFiles):
         storage_options: credentials and other settings for URLs, as the manual's page on object
             stores lists them.
 
-    Example:
+    Examples:
         >>> import os, dali_jax_sharding as djs
         >>> photos = djs.Files("train/*/{0..4}.jpg")
         >>> len(photos), os.path.relpath(photos.name(5))

@@ -40,7 +40,7 @@ class ImageFolder(LabelledFiles):
     Attributes:
         classes: the class names; by default the folders' names, sorted as text.
 
-    Example:
+    Examples:
         >>> import dali_jax_sharding as djs
         >>> train = djs.ImageFolder("train/")
         >>> len(train), train.classes, int(train[-1]["label"])

@@ -46,7 +46,7 @@ class Tokens(Dataset):
         offset: the bytes of a raw file's header.
         storage_options: for URLs, the settings of the object store.
 
-    Example:
+    Examples:
         >>> import numpy as np, dali_jax_sharding as djs
         >>> np.uint16([5, 6, 0, 7, 8]).tofile("text.bin")
         >>> row = djs.Tokens("text.bin", 4, dtype="uint16", eos=0)[0]

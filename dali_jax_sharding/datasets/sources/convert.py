@@ -34,7 +34,7 @@ def as_dataset(
         types: the dtype of some fields, by dotted name. A value that it cannot hold is a bad
             sample, except that floats are rounded.
 
-    Example:
+    Examples:
         >>> import dali_jax_sharding as djs
         >>> pairs = [([0.5, 1.5], 0), ([2.5, 3.5], 1)]
         >>> ds = djs.as_dataset(pairs, names=["x", "label"], types={"x": "float16"})

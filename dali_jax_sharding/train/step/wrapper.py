@@ -86,7 +86,7 @@ def jit_step(
         donate_argnums: other arguments to donate.
         compiler_options: as for `jax.jit`.
 
-    Example:
+    Examples:
         >>> import jax, numpy as np, dali_jax_sharding as djs
         >>> from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
         >>> rows = NamedSharding(Mesh(jax.devices(), ("data",)), P("data"))

@@ -48,7 +48,7 @@ class Manifest(LabelledFiles):
         storage_options: credentials and other settings for URLs, as the manual's page on object
             stores lists them.
 
-    Example:
+    Examples:
         >>> import pathlib, dali_jax_sharding as djs
         >>> text = "file;class\\ndog/0.jpg;dog\\ncat/0.jpg;cat\\n"
         >>> _ = pathlib.Path("labels.csv").write_text(text)

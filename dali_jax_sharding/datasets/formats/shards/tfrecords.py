@@ -94,7 +94,7 @@ class TFRecords(Sharded):
     Attributes:
         classes: the names that TensorFlow Datasets stored for the field "label", or None.
 
-    Example:
+    Examples:
         >>> import pathlib, dali_jax_sharding as djs
         >>> # One record as TensorFlow writes it, with the feature "y" and its value 7.
         >>> record = bytes.fromhex("0e00000000000000c5e5693f0a0c0a0a0a017912051a030a010790277b1b")

@@ -53,7 +53,7 @@ class WebDataset(Sharded):
             user's cache folder.
         storage_options: for URLs, the store's settings.
 
-    Example:
+    Examples:
         >>> import pathlib, tarfile, dali_jax_sharding as djs
         >>> _ = pathlib.Path("label").write_text("1")
         >>> with tarfile.open("dogs-0.tar", "w") as tar:

@@ -50,7 +50,7 @@ class Table(View):
         storage_options: credentials and other settings for URLs, as the manual's page on object
             stores lists them.
 
-    Example:
+    Examples:
         >>> import pathlib, dali_jax_sharding as djs
         >>> _ = pathlib.Path("pets.csv").write_text("id;weight;age\\n3;4,5;2\\n7;3,25;11\\n")
         >>> pets = djs.Table("pets.csv", files={"id": "train/cat/{}.jpg"})
