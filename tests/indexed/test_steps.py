@@ -5,7 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from nvidia.dali import fn
 
@@ -178,6 +178,8 @@ def test_keys_are_typed_sharded_like_the_rows_and_compile_nothing(kind, compilat
     assert compilations == []
     assert str(jax.random.key_impl(batch["key"])) == "threefry2x32" and batch["key"].shape == (64,)
     assert batch["key"].sharding.is_equivalent_to(NamedSharding(grid, P("data")), 1)
+    if kind == AxisType.Explicit and jax.__version_info__ < (0, 7):
+        pytest.skip("JAX 0.6 cannot draw under vmap from any keys on Explicit axes")
     draw = jax.jit(lambda batch: jax.vmap(jax.random.uniform)(batch["key"]))
     with compat.use_mesh(grid):
         assert len(set(draw.lower(iterator.element_spec).compile()(batch).tolist())) == 64
