@@ -27,9 +27,22 @@ def run(options: argparse.Namespace) -> int:
         found = survey(data)
     report = _report(data, found)
     print(json.dumps(report) if options.json else "\n".join(_lines(data, report)))
-    if data.kind == "files" and not all(media.by_name(name) for name, _ in found.bad):
-        say("warning", "every file counts as a sample; to leave some out, give a pattern as DATA")
+    for warning in _warnings(data, found):
+        say("warning", messages.with_flags(warning, options))
     return int(bool(found.bad))
+
+
+def _warnings(data: Data, found: Survey) -> Iterator[str]:
+    """Says what is amiss with the dataset as a whole, which no single sample can be blamed for."""
+    medium = data.media.get("data")
+    if data.kind == "files" and any(media.by_name(name) != medium for name, _ in found.bad):
+        yield "every file counts as a sample; to leave some out, give a pattern as DATA"
+    images = [name for name, medium in data.media.items() if medium == "images"]
+    all_bad = len(found.bad) == len(data.dataset)
+    if data.kind == "webdataset" and all_bad and images[1:] and not data.options.fields:
+        yield f"if each sample has only one of {images}, pass --fields 'data={';'.join(images)}'"
+    for name, error in found.misfits.items():
+        yield f"load fails if {name!r} goes into a batch: {error}"
 
 
 def _report(data: Data, found: Survey) -> Report:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 import os
+import re
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -22,12 +23,13 @@ from dali_jax_sharding.datasets.contract import (
     outside_load,
 )
 from dali_jax_sharding.datasets.dataset import Dataset
-from dali_jax_sharding.datasets.formats.image_folder import ImageFolder
+from dali_jax_sharding.datasets.formats.image_folder import IMAGE_ENDINGS, ImageFolder
 from dali_jax_sharding.datasets.remote import urls
 from dali_jax_sharding.datasets.views.view import View
 from dali_jax_sharding.errors import DataError
 
 _PAIRS = ("files", "types", "fields")
+_ENDING = r"\.[a-z][a-z0-9]{0,4}$"  # of a file, and not of a folder such as `001.Albatross`
 _USUAL_IMAGES = ("data", "image", "image.bytes", "jpg", "jpeg")
 _USUAL_LABELS = ("label", "cls", "class", "image/class/label", "json.label")
 
@@ -120,12 +122,13 @@ def open_data(options: argparse.Namespace, *, find_broken_links: bool = False) -
                 f"DATA has no readable file, and {len(broken_links):,} broken link(s) such as "
                 f"{broken_links[0]!r}; restore what they lead to"
             ) from error
-        if kind == "manifest" and not options.kind and "Table" not in str(error):
+        has_a_fix = "Table" in str(error) or str(error).startswith(ARGUMENTS)
+        if kind == "manifest" and not options.kind and not has_a_fix:
             raise ValueError(f"{error}. If it is no list of paths and labels, use Table") from error
         raise
     if not len(dataset):
         raise ValueError(f"DATA is {KINDS[kind].title} with no sample")
-    data = Data(dataset, kind, options, broken_links)
+    data = Data(dataset, kind, options, _links_to_samples(broken_links, options))
     _check_image_flag(data)
     if kind == "table":
         _warn_of_unread_paths(data)
@@ -149,6 +152,19 @@ def _arguments(options: argparse.Namespace, kind: str) -> dict[str, Any]:
             raise ValueError(f"{flag(name)} has a name twice; give each once")
         given[name] = dict(given[name])
     return given
+
+
+def _links_to_samples(links: list[str], options: argparse.Namespace) -> list[str]:
+    """Keeps the broken links that may stand for a sample or a folder, and warns of the others."""
+    endings = tuple("." + one.lstrip("*.").lower() for one in options.extensions or IMAGE_ENDINGS)
+    others = {one for one in links if re.search(_ENDING, one) and not one.lower().endswith(endings)}
+    if others:
+        warnings.warn(
+            f"passed over {len(others):,} broken link(s) that would be no samples, such as "
+            f"{min(others)!r}",
+            stacklevel=1,
+        )
+    return [one for one in links if one not in others]
 
 
 def _check_image_flag(data: Data) -> None:

@@ -94,14 +94,25 @@ def _kind_of_files(storage: Storage, files: list[str], options: argparse.Namespa
     if files[1:]:
         return _kind_of_several(storage, files, options)
     named = next(iter(_by_name(files)), None)
+    if files[0].endswith((".jsonl", ".ndjson")):
+        named = "table"
+    if named not in ("text", None) and not options.length and _lists_images(storage, files[0]):
+        named = "text"  # a manifest may have any name, even `train-00000-of-00004`
     kind = _by_beginning(storage, files[0]) or named
     if kind == "tokens" or (kind is None and options.length):
         return _tokens(files[0], options)
     if kind in ("text", None):  # a CSV file can be both, so only the flags can tell
         only_for_tables = set(KINDS["table"].arguments) - set(KINDS["manifest"].arguments)
         as_table = any(getattr(options, name) for name in only_for_tables)
-        return "table" if as_table or files[0].endswith((".jsonl", ".ndjson")) else "manifest"
+        return "table" if as_table else "manifest"
     return kind
+
+
+def _lists_images(storage: Storage, path: str) -> bool:
+    """Says whether a file begins with text that names an image, and is no JSON and no web page."""
+    head = storage.read(path, 0, tar_headers.BLOCK) if storage.status(path) else b""
+    words = re.split(r'[\s,;|"]', head.decode("latin-1"))
+    return not re.search(rb"[\0{<]", head) and any(map(media.is_default_image, words))
 
 
 def _kind_of_several(storage: Storage, files: list[str], options: argparse.Namespace) -> str:

@@ -38,7 +38,9 @@ def draw(name: str, rows: Sequence[np.ndarray], layout: str) -> Drawing | None:
     if not rows[0].ndim or rows[0].ndim > 4:
         return None
     if _is_sound(shape, layout) and (not whole or rows[0].dtype == np.int16):
-        return _waves(rows)
+        low, high = finite_range(rows)
+        # A sound swings to both sides of 0, or is silent. One-hot labels of 1,000 classes do not.
+        return _waves(rows) if low < 0 or high == 0 else None
     if rows[0].ndim == 1:
         return None
     planes, notes = _channels_last(rows, shape, layout)

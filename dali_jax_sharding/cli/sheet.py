@@ -31,6 +31,8 @@ def check_fits(path: str, devices: int, batch_size: int, pictures: int = 1) -> N
     extension = os.path.splitext(path)[1].lower()
     if extension not in _MOST_PIXELS_HIGH:
         raise ValueError(f"--output must end in .png, .jpg or .webp, got {path!r}")
+    if not os.path.isdir(folder := os.path.dirname(path) or "."):
+        raise ValueError(f"--output is in {folder!r}, which is no folder; make it first")
     if batch_size > _MOST_ROWS:
         raise ValueError(f"a sheet holds up to {_MOST_ROWS} rows; lower --batch-size")
     _, height = _heights(devices, batch_size // devices, pictures)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from nvidia.dali import fn, types
 
@@ -14,11 +15,13 @@ from dali_jax_sharding._util.progress import Progress
 from dali_jax_sharding.cli.data import Data
 from dali_jax_sharding.dali.graph import Graph
 from dali_jax_sharding.datasets import values
-from dali_jax_sharding.datasets.contract import Fields, HostRows
+from dali_jax_sharding.datasets.contract import Fields, HostRows, Samples
 from dali_jax_sharding.datasets.formats.labelled_files import LabelledFiles
+from dali_jax_sharding.errors import DataError
 from dali_jax_sharding.indexed.blocks import Fault
 from dali_jax_sharding.indexed.prepared import PreparedDataset
 from dali_jax_sharding.indexed.scan import Scan
+from dali_jax_sharding.placement.narrowing import narrow
 from dali_jax_sharding.transforms import image_field
 
 Sizes = collections.Counter[tuple[int, int]]
@@ -36,6 +39,8 @@ class Survey:
     sizes: dict[str, Sizes]
     """By field, as are the sounds. Only good samples count."""
     sounds: dict[str, Sounds]
+    misfits: dict[str, str] = dataclasses.field(default_factory=dict)
+    """What `load` would say of each 64-bit field that has a value too large for 32 bits."""
 
 
 def survey(data: Data) -> Survey:
@@ -55,10 +60,12 @@ def survey(data: Data) -> Survey:
                     faults[row] = _reason(result)
                 else:
                     _count_decoded(found, data, result)
+                    faults.update(_empty_sounds(data, result, row))
             for name in (name for name, medium in data.media.items() if medium == "pixels"):
                 _count_pixels(found.sizes[name], name, columns[name], faults)
             for row, reason in sorted(faults.items()):
                 found.bad.append((dataset.name(int(block.indices[row])), reason))
+            _note_misfits(found, data.fields, block.samples)
             if data.label:
                 # A listed file has its label even if it cannot be read.
                 unknown = () if isinstance(dataset, LabelledFiles) else block.samples.errors
@@ -104,7 +111,33 @@ def _count_decoded(found: Survey, data: Data, outputs: Mapping[str, Any]) -> Non
         elif medium == "audio":
             frames, channels = np.asarray(outputs[f"shape of {name}"]).T.tolist()
             rates = np.asarray(outputs[f"rate of {name}"]).astype(int).tolist()
-            found.sounds[name].update(zip(rates, channels, frames, strict=True))
+            sounds = zip(rates, channels, frames, strict=True)
+            found.sounds[name].update(sound for sound in sounds if sound[-1])
+
+
+def _empty_sounds(data: Data, outputs: Mapping[str, Any], first_row: int) -> dict[int, str]:
+    """Gives reasons by row. The decoder takes a cut Ogg file for a sound of no length."""
+    return {
+        row: f"field {name!r} holds an empty or truncated sound; replace or remove the file"
+        for name, medium in data.media.items()
+        if medium == "audio"
+        for row, (frames, _) in enumerate(np.asarray(outputs[f"shape of {name}"]), first_row)
+        if not frames
+    }
+
+
+def _note_misfits(found: Survey, fields: Fields, samples: Samples) -> None:
+    """Narrows the 64-bit fields as `load` would, and keeps the first error of each."""
+    for name, column in samples.columns.items():
+        if (dtype := fields[name].dtype) is None or name in found.misfits:
+            continue
+        narrowed = jax.dtypes.canonicalize_dtype(dtype)
+        good = (np.ravel(one) for row, one in enumerate(column) if row not in samples.errors)
+        if narrowed != dtype:
+            try:
+                narrow(name, np.concatenate([np.zeros(0, dtype), *good]), narrowed, [])
+            except DataError as error:
+                found.misfits[name] = str(error)
 
 
 def _count_pixels(sizes: Sizes, name: str, column: HostRows, faults: dict[int, str]) -> None:

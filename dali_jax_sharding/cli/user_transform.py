@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import inspect
 import os
 import re
 import sys
@@ -50,6 +51,14 @@ def imported(options: argparse.Namespace) -> Transform | None:
             f"--transform names {name!r}, which is no function or transform of {module_name!r}; "
             f"it has {found!r:.400}"
         )
+    try:
+        with contextlib.suppress(ValueError):  # some built-in functions have no signature
+            inspect.signature(transform, follow_wrapped=False).bind({})
+    except TypeError as error:
+        raise ValueError(
+            f"--transform names {name!r}, which cannot be called with a sample alone ({error}); "
+            "name a function or an object that takes one dict"
+        ) from error
     return transform
 
 

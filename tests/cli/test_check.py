@@ -45,6 +45,41 @@ def test_broken_links_to_a_class_and_to_every_file(cli, tmp_path):
     assert code == 1 and "no readable file, and 2 broken link(s)" in err
 
 
+def test_a_broken_link_that_would_be_no_sample_is_not_bad(cli, tmp_path):
+    root = write_all(tmp_path) / "classes"
+    for name in ("README.md", "0/notes.txt"):
+        (root / name).symlink_to("gone")
+    code, out, err = cli("check", root)
+    assert code == 0 and out.startswith("6 files") and "passed over 2 broken link(s)" in err
+    (root / "002.Albatross").symlink_to("unmounted")
+    assert cli("check", root)[0] == 1
+
+
+def test_an_empty_sound_is_bad_and_an_image_among_sounds_gets_advice(cli, tmp_path):
+    for i, frames in enumerate([80, 80, 0, 80]):
+        data.write(tmp_path / "clips" / f"{i}.wav", sound(frames))
+    data.write(tmp_path / "clips" / "cover.png", IMAGES[0])
+    code, out, err = cli("check", "clips", "--json")
+    report = json.loads(out)
+    assert [one["path"][-5:] for one in report["bad"]] == ["2.wav", "r.png"]
+    assert report["audio"]["data"]["channels"] == {"1": 3}
+    assert code == 1 and "give a pattern" in err
+
+
+def test_a_value_that_load_cannot_narrow_gets_one_warning(cli, tmp_path):
+    rows = [{"id": 2**40 * (i > 2), "fits": [i] * i} for i in range(9)]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    code, _, err = cli("check", "a.jsonl")
+    assert (code, err.count("\n")) == (0, 1) and "'id'" in err and "JAX_ENABLE_X64=1" in err
+
+
+def test_the_advice_for_shards_of_two_image_formats_works(cli, tmp_path):
+    writers.write_tar(tmp_path / "a.tar", {"0.jpg": IMAGES[0], "1.png": IMAGES[1]})
+    code, _, err = cli("check", "a.tar")
+    assert code == 1 and err.endswith("pass --fields 'data=jpg;png'\n")
+    assert cli("check", "a.tar", "--fields", "data=jpg;png")[0] == 0
+
+
 def test_audio(cli, tmp_path):
     clips = [sound(4000), sound(8000), sound(48000, 2, 16000), sound(4000)[:-100], b"RIFF?"]
     for i, clip in enumerate(clips):

@@ -63,7 +63,7 @@ def test_check_of_a_manifest_keeps_its_text_harmless(cli, folder):
         (["preview", "{}", "--batch-size", "12"], 2, "8 or 16"),
         (["preview", "{}", "--step", "5"], 2, "--step must be"),
         (["preview", "{}", "-o", "sheet.txt"], 2, r"\.png"),
-        (["preview", "{}", "-o", "{}/no/sheet.png"], 2, "No such file"),
+        (["preview", "{}", "-o", "{}/no/sheet.png"], 2, "--output is in .* no folder"),
         (["preview", "{}", "--batch-size", "4096", "-o", "s.jpg"], 2, r"65,500; write a \.png"),
         (["preview", "{}", "--batch-size", "1024", "-o", "s.webp"], 2, r"16,383; write a \.png"),
         (["bench", "{}", "--seconds", "-1"], 2, "positive"),

@@ -111,6 +111,7 @@ def test_bench_pads_ragged_fields(cli, tmp_path):
         ("list.csv --types id", "expected COLUMN=TYPE"),
         ("list.csv --files id id", "--files has a name twice"),
         ("list.csv --skip-rows -1", "error: --skip-rows must be"),
+        ("list.csv --delimiter ab", "--delimiter must be one character, got 'ab'\n"),
         ("list.csv --root nowhere", "error: --root '/"),
         ("list.jsonl --as manifest", "use --as table --files COLUMN"),
         ("list.jsonl --image path", "pass --files 'path'"),
@@ -136,6 +137,12 @@ def test_a_bad_manifest_is_never_passed_as_a_table(cli, tmp_path):
     assert code == 2 and "differ only in case" in err and err.endswith("use --as table\n")
     code, _, err = cli("check", "list.csv", "--as", "table")
     assert code == 0 and "seems to hold paths; to read them, pass --files 'path'" in err
+
+
+@pytest.mark.parametrize("name", ["train-00000-of-00004", "list.bin", "list.jsonl"])
+def test_a_manifest_may_have_any_name(name, cli, tmp_path):
+    (write_all(tmp_path) / name).write_text("flat/0.png,0\nflat/1.png,1\n")
+    assert cli("check", name)[1].startswith("2 files in 2 classes, 0 bad")
 
 
 def test_the_users_text_is_not_reworded(cli, tmp_path):

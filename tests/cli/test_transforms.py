@@ -113,9 +113,9 @@ def f(s):
 
 
 def test_outputs_that_are_no_pictures_are_still_listed(cli, module, photos):
-    module('def f(s): return {"label": s["label"]}')
+    module('def f(s): return {"label": s["label"], "y": fn.one_hot(s["label"], num_classes=1000)}')
     code, out, err = cli(*PREVIEW)
-    assert code == 2 and "label   int32  (8)" in out and "no output of the transform is" in err
+    assert code == 2 and "label   int32    (8)" in out and "no output of the transform is" in err
 
 
 def test_bench_runs_the_transform(cli, module, photos):
@@ -147,6 +147,7 @@ def f(s): return {"y": fn.python_function(s["label"], function=note)}
         ("def f(s):\n  if s['label']:\n    fn.nope()", [], "mine.py, line 4: AttributeError: mod"),
         ("def f(s): return s['x']", [], r"asked for 'x', and the dataset's fields are \['data'"),
         ("f = djs.center_crop", [], "call it to get a transform"),
+        ("def f(s, size): pass", [], "--transform names 'f', which cannot be called with a sample"),
         ("f = dict", ["--augment"], "--augment is for the built-in transform"),
     ],
 )
