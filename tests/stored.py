@@ -11,7 +11,9 @@ def _hugging_face():
 
     columns = {"x": datasets.List(datasets.Value("uint8")), "y": datasets.Value("float32")}
     rows = {"x": [[i, 1] for i in range(90)], "y": [i / 3 for i in range(90)]}
-    return datasets.Dataset.from_dict(rows, datasets.Features(columns))
+    made = datasets.Dataset.from_dict(rows, datasets.Features(columns))
+    # Its own fingerprint depends on the version of Python. The sample was written with this one.
+    return datasets.Dataset(made.data, made.info, fingerprint="f88284b73a87a9bb")
 
 
 def _x(sample):

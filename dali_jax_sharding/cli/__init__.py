@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         say("error", str(error))
         return 2
     except (ValueError, TypeError, OSError, RuntimeError) as error:
-        report("error", error)
+        report("error", ". ".join([str(error), *getattr(error, "__notes__", ())]))
         return 1 if isinstance(error, RuntimeError) else 2  # a DataError is a RuntimeError
 
 

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import functools
-import os
 import re
 import warnings
 from collections.abc import Iterable
@@ -30,6 +29,7 @@ from dali_jax_sharding.errors import DataError
 
 _PAIRS = ("files", "types", "fields")
 _ENDING = r"\.[a-z][a-z0-9]{0,4}$"  # of a file, and not of a folder such as `001.Albatross`
+_NOT_IMAGES = (".npy", ".npz", ".txt", ".json", ".mp4", ".avi", ".mkv", ".webm")
 _USUAL_IMAGES = ("data", "image", "image.bytes", "jpg", "jpeg")
 _USUAL_LABELS = ("label", "cls", "class", "image/class/label", "json.label")
 
@@ -65,10 +65,10 @@ class Data:
         found = media.find(self.dataset, dict(self.options.fields or ()))
         if (chosen := self.options.image) is not None:
             found[chosen] = "images" if media.holds_bytes(self.fields[chosen]) else "pixels"
-        elif not found and self.kind in ("class-folders", "manifest"):
-            # Only an ending such as `.npy` shows that the files are not meant to be images.
+        elif not found and self.kind == "manifest":
+            # Its files are meant to be images, however damaged, unless their endings say otherwise.
             names = map(self.dataset.name, rows.spread(len(self.dataset)))
-            if not any(os.path.splitext(name)[1] for name in names):
+            if not any(name.lower().endswith(_NOT_IMAGES) for name in names):
                 found["data"] = "images"
         return found
 

@@ -4,6 +4,8 @@ import io
 import json
 import wave
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests import data
@@ -136,3 +138,16 @@ def test_files_are_decoded_even_if_none_looks_like_an_image(name, cli, tmp_path)
     (tmp_path / "list.csv").write_text(f"path,label\n{name},cat\n")
     code, out, _ = cli("check", "list.csv")
     assert code == 1 and "git lfs pull" in out
+
+
+@pytest.mark.parametrize(("name", "expected"), [("page.img", 1), ("array.npy", 0)])
+def test_a_manifest_lists_images_unless_its_endings_say_otherwise(name, expected, cli, tmp_path):
+    data.write(tmp_path / name, b"<html>not found</html>")
+    data.write(tmp_path / "list.csv", f"{name},0\n".encode())
+    assert cli("check", "list.csv")[0] == expected
+
+
+def test_a_cache_folder_that_cannot_be_made_names_its_flag(cli, tmp_path):
+    pq.write_table(pa.table({"x": [1, 2]}), tmp_path / "t.parquet")
+    code, _, err = cli("check", "t.parquet", "--cache-dir", "t.parquet")
+    assert code == 2 and "--cache-dir chooses" in err

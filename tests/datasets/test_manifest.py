@@ -228,3 +228,14 @@ def test_names_are_found_in_any_unicode_form(written, tmp_path):
         batches = djs.load(dataset, batch_size=1)
         state = state or batches.get_state()
         batches.set_state(state)
+
+
+def test_a_column_beyond_the_table_is_named(read):
+    with pytest.raises(ValueError, match="line 1: label_column=9 is beyond the 2 columns"):
+        read("{0},2\n{1},0\n", label_column=9)
+
+
+def test_urls_in_a_local_manifest_ask_for_a_root_on_their_host(tmp_path):
+    path = data.write(tmp_path / "list.csv", b"http://127.0.0.1:9/a.jpg,0\n")
+    with pytest.warns(UserWarning, match="pass root= with their folder, as a URL"):
+        djs.Manifest(path)

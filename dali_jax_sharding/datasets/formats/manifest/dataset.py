@@ -163,6 +163,8 @@ def _list_files(
         raise ValueError(f"{path} lists no file; each row needs a path and a label")
     if not found:
         hint = "" if has_extension(listing.names[0]) else f", or {other_tables.IDS_HINT}"
+        if urls.is_url(listing.names[0]):
+            hint = ", as a URL: a manifest's rows are fetched only from the root's own host"
         warnings.warn(
             f"none of the files in {path} is in {finder.root!r}; pass root= with their "
             f"folder{hint}",

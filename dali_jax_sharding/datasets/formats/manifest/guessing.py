@@ -231,6 +231,12 @@ class _Sniffer:
         def choose(role: str, given: Column, usual: Sequence[str], others: list[int]) -> int:
             """Goes by the argument, else by the heading, else by the only one of `others`."""
             if isinstance(given, int):
+                if given >= (width := max(len(cells) for _, cells in data)) > 1:
+                    raise LineError(
+                        number,
+                        f"{role}_column={given} is beyond the {width} columns of {first!r:.200}; "
+                        "they count from 0",
+                    )
                 return given
             found = _named(titles, given, usual)
             if given is None and len(found) != 1:

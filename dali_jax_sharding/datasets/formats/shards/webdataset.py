@@ -30,7 +30,7 @@ _KNOWN_TYPES = {
 }
 
 
-class _Missing(ValueError):
+class MissingMember(ValueError):
     """A sample has none of a field's extensions."""
 
 
@@ -155,8 +155,9 @@ class WebDataset(Sharded):
         wanted = " or ".join(f".{extension}" for extension in self._extensions[name])
         if size == LINK:
             return ValueError(f"its {wanted} is a link with no data; run tar with --dereference")
-        return _Missing(
-            f"it has no {wanted} member; if {name!r} is not needed, leave it out with fields="
+        return MissingMember(
+            f"it has no {wanted} member; list alternatives as in 'jpg;png', or if {name!r} is not "
+            "needed, leave it out with fields="
         )
 
     def _read_samples(self, indices: np.ndarray, fields: Fields, context: ReadContext) -> Samples:
@@ -177,7 +178,7 @@ class WebDataset(Sharded):
                 try:
                     if not isinstance(value, Exception):
                         column[row] = value if ready else _converted(name, value, field)
-                    elif not (field.as_given and isinstance(value, _Missing)):
+                    elif not (field.as_given and isinstance(value, MissingMember)):
                         samples.errors.setdefault(row, value)
                 except (ValueError, TypeError, OverflowError, RecursionError) as error:
                     samples.errors.setdefault(row, error)
