@@ -38,6 +38,7 @@ _RULES = {
     r"header=False": "--no-header",
     rf"{_FLAG}=(?=\d|{_MARK})": "{flag} ",
     r"\bas field=\.\.\.": "as its field argument",
+    rf"To mask bad samples, pass on_error={_MARK}": "The command check lists all bad samples",
     r"\bset jax_enable_x64\b": "set JAX_ENABLE_X64=1",
     # Arguments by their names alone.
     rf"{_FLAG}=(?![\w(\[{{-])": "{flag}",

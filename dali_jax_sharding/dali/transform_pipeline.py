@@ -85,9 +85,9 @@ class TransformPipeline:
 
     def _refuse_cut_sounds(self, fields: Mapping[str, HostRows]) -> None:
         for field in {field for decoder, field in self._decoded if decoder.decodes_audio}:
-            if missing := max(map(undecodable.missing_from_wav, fields[field])):
+            if missing := max(map(undecodable.missing_from_sound, fields[field])):
                 raise DataError(
-                    f"field {field!r} holds a truncated WAV file, {missing:,} bytes shorter than "
+                    f"field {field!r} holds a truncated sound, {missing:,} bytes shorter than "
                     "its header says; replace or remove the file"
                 )
 

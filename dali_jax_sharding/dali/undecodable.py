@@ -9,6 +9,7 @@ import numpy as np
 from dali_jax_sharding.dali.private import Operator
 
 _CONVERT = "which DALI cannot decode; convert it to JPEG or PNG"
+_CONVERT_SOUND = "which DALI cannot decode; convert it to FLAC or WAV"
 _REPLACE = "; replace or remove the file"
 _CONTENTS = {
     rb"\Z": f"no bytes{_REPLACE}",
@@ -16,6 +17,8 @@ _CONTENTS = {
     rb"....ftyp.{0,24}avi[fs]": f"an AVIF image, {_CONVERT}",
     rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)": f"a HEIC image, {_CONVERT}",
     rb"\xff\x0a|\0\0\0\x0cJXL ": f"a JPEG XL image, {_CONVERT}",
+    rb"ID3[\2-\4]\0|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]": f"an MP3 sound, {_CONVERT_SOUND}",
+    rb"....ftypM4A": f"an M4A sound, {_CONVERT_SOUND}",
     rb"8BPS": f"a Photoshop image, {_CONVERT}",
     rb"\s*(<\?xml[^>]*>\s*)?(?i:<svg|<!doctype svg)": f"an SVG drawing, {_CONVERT}",
     rb"(\xef\xbb\xbf)?\s*(<[?!][^>]*>\s*)*(?i:<!doctype html|<html|<head|<body)": (
@@ -32,6 +35,7 @@ _CONTENTS = {
 
 _HEAD = 256
 _UNKNOWN_WAV_SIZE = 0x7FFF0000
+_OGG_HEADER, _LARGEST_OGG_PAGE = 27, 65_307
 _SAME_BYTES = ("Copy", "Reinterpret", "Reshape", "Squeeze")
 
 
@@ -63,17 +67,31 @@ def contents(value: np.ndarray) -> str | None:
     return next((what for start, what in _CONTENTS.items() if re.match(start, head, re.S)), None)
 
 
-def missing_from_wav(value: np.ndarray) -> int:
-    """Counts the bytes of sound that a WAV file's header promises and the file lacks.
+def missing_from_sound(value: np.ndarray) -> int:
+    """Counts the bytes that a WAV or Ogg file's headers promise and the file lacks.
 
-    The decoder takes a cut file for a shorter sound. A program that wrote to a pipe could not know
-    the length, and put a number near 2**31 or 2**32 there, which is no promise.
+    The decoder takes such a cut file for a shorter sound.
     """
     if value.dtype != np.uint8 or value.ndim != 1 or not value.flags.c_contiguous:
         return 0
-    data, start = value.data, 12
-    if data[:4] != b"RIFF" or data[8:12] != b"WAVE":
+    data = value.data
+    if data[:4] == b"OggS":
+        return _missing_from_ogg(bytes(data[-_LARGEST_OGG_PAGE:]))
+    return _missing_from_wav(data) if data[:4] == b"RIFF" and data[8:12] == b"WAVE" else 0
+
+
+def _missing_from_ogg(tail: bytes) -> int:
+    """Looks at the last page. Its header ends in a count of segments, and their sizes follow."""
+    if (start := tail.rfind(b"OggS\0")) < 0:
         return 0
+    sizes = start + _OGG_HEADER
+    count = sum(tail[sizes - 1 : sizes])
+    return max(0, sizes + count + sum(tail[sizes : sizes + count]) - len(tail))
+
+
+def _missing_from_wav(data: memoryview) -> int:
+    """A program that wrote to a pipe put a size near 2**31 or 2**32, which is no promise."""
+    start = 12
     while start + 8 <= len(data):
         kind, size = struct.unpack_from("<4sI", data, start)
         if kind == b"data":

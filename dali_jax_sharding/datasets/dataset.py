@@ -100,8 +100,8 @@ class Dataset(Readable):
     ) -> list["Dataset"]:
         """Divides the samples at random into subsets that cover the dataset, each in its order.
 
-        The subsets are the same on every process and in every release. Adding a sample draws them
-        all anew, so a split that must outlive such changes belongs in a column.
+        The subsets are the same on every process and in every release. Adding or removing a sample
+        draws them all anew, so a split that must outlive such changes belongs in a column.
 
         Args:
             fractions: the share of each subset. They sum to 1.

@@ -1,5 +1,6 @@
 """Decides what becomes of a bad row: an error, or a good sample in its place under a mask."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from dali_jax_sharding.indexed.prepared import PreparedDataset
 from dali_jax_sharding.order.permutation import Permutation
 
 _STAND_IN_TRIES = 1000
+_WAY_PAST = "To mask bad samples, pass on_error='skip'"
 
 
 class Skipper:
@@ -59,6 +61,8 @@ class Skipper:
     def _tolerated(self, block: Block, row: int, fault: Fault) -> Fault:
         if self._skip or (self._masked and fault.absent):
             return fault
+        if not fault.absent:
+            fault = dataclasses.replace(fault, reason=f"{fault.reason}. {_WAY_PAST}")
         raise fault.error(self._prepared.dataset._sample_name(int(block.indices[row])))
 
     def _good_sample(

@@ -84,4 +84,10 @@ def _seek_hint(plan: LoadPlan, saved: State, current: State) -> str:
             f"seek({offset // plan.batching.batch_size}, epoch={saved['epoch']}); after a change "
             "of length, that one epoch may repeat or miss samples"
         )
+    subsets = all("subset of" in str(one.get("dataset_recipe")) for one in (saved, current))
+    if subsets and saved.get("dataset_contents") != current["dataset_contents"]:
+        return (
+            ". If you added or removed samples below a split, it is now drawn anew, and its parts "
+            "overlap the old ones; undo that, and get past bad samples with on_error='skip'"
+        )
     return ""

@@ -72,7 +72,8 @@ def common_shape(name: str, blocks: Sequence[Rows]) -> Shape:
         shown = ", ".join(map(str, sorted(shapes)[:4])) + (", ..." if len(shapes) > 4 else "")
         raise OddRowError(
             f"output {name!r} is ragged: its samples have the shapes {shown}; give them one "
-            f"shape in the pipeline, or pass collate={{{name!r}: pad_to(...)}} or resize_to(...)",
+            f"shape in the pipeline, or pass collate={{{name!r}: pad_to(...)}} or resize_to(...); "
+            "if it is a field that you do not need, leave it out",
             [shape for rows in blocks for shape in sample_shapes(rows)],
         )
     return shapes.pop()

@@ -6,6 +6,7 @@ import math
 import jax
 import numpy as np
 from nvidia.dali import fn
+from scipy.signal import resample_poly
 
 import dali_jax_sharding as djs
 
@@ -21,8 +22,14 @@ def tokenise(row: dict) -> dict:
     return {"audio": row["path"], "tokens": np.int32(list((row["text"] or "").encode()))}
 
 
+def resample(sound: np.ndarray, rate: np.ndarray) -> np.ndarray:
+    """DALI's own resampling has no low-pass filter, and would turn high tones into low ones."""
+    return resample_poly(sound, RATE, int(rate))
+
+
 def log_mel(sample: dict) -> dict:
-    sound, _ = fn.decoders.audio(sample["audio"], sample_rate=RATE, downmix=True)
+    sound, rate = fn.decoders.audio(sample["audio"], downmix=True)
+    sound = fn.python_function(sound, rate, function=resample)
     power = fn.spectrogram(sound, nfft=512, window_length=WINDOW, window_step=HOP, layout="tf")
     mel = fn.mel_filter_bank(power, sample_rate=RATE, nfilter=MELS)
     return {"mel": fn.to_decibels(mel, reference=1, cutoff_db=SILENCE), "tokens": sample["tokens"]}

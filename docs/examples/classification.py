@@ -31,7 +31,9 @@ class Net(nn.Module):
 
 def open_dataset(path: str) -> djs.Dataset:
     if ".tar" in os.path.basename(path):
-        return djs.WebDataset(path, fields={"data": "jpg;jpeg;png;webp", "label": "cls"})
+        shards = djs.WebDataset(path, fields={"data": "jpg;jpeg;png;webp", "label": "cls"})
+        labels = djs.WebDataset(path, fields=["cls"])  # reading these reads no image
+        return shards[labels.map(lambda key: {"known": key["cls"] is not None}).column("known")]
     return djs.ImageFolder(path)
 
 

@@ -122,6 +122,8 @@ def main(
         for step in range(batches.step + 1, steps + 1):
             state, loss = train_step(state, next(batches))
             if step % save_every == 0 or step == steps:
+                if not jnp.isfinite(loss):
+                    raise SystemExit(f"the loss is {loss}; is every token below {VOCABULARY=}?")
                 items = {"state": ocp.args.StandardSave(state), "data": IteratorSave(batches)}
                 manager.save(step, args=ocp.args.Composite(**items))
                 print(f"step {step}: loss {loss:.5f}", flush=True)

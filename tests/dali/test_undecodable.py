@@ -7,7 +7,7 @@ from nvidia.dali import fn
 from PIL import Image
 
 import dali_jax_sharding as djs
-from dali_jax_sharding.dali import bit_depths
+from dali_jax_sharding.dali import bit_depths, undecodable
 from tests import data
 from tests.helpers import pipeline
 
@@ -36,6 +36,7 @@ def first_error(value, decode=fn.decoders.image):
         (data.encode(PIXELS, "GIF"), "a GIF image, which DALI cannot decode; convert"),
         (data.encode(PIXELS, "AVIF"), "an AVIF image"),
         (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(99), "a HEIC image"),
+        (b"ID3\4\0" + bytes(99), "an MP3 sound, which DALI cannot decode; convert"),
         (b"\n<!DOCTYPE html>\n<html><title>404</title></html>", "an HTML page"),
         (b'<?xml version="1.0"?>\n<svg width="1"/>', "an SVG drawing"),
         (data.encode(PIXELS, "PDF"), "a PDF document"),
@@ -96,3 +97,16 @@ def test_exactly_the_bit_depths_that_dali_refuses_are_unusual():
     for content in files:  # no cut header makes the check itself fail
         for length in range(0, 200, 7):
             bit_depths.is_unusual(np.frombuffer(content[:length], np.uint8))
+
+
+def test_an_ogg_file_that_ends_inside_a_page_is_cut():
+    def page(*sizes):
+        return b"OggS" + bytes(22) + bytes([len(sizes), *sizes]) + b"\7" * sum(sizes)
+
+    def missing(content):
+        return undecodable.missing_from_sound(np.frombuffer(content, np.uint8))
+
+    whole = page(30) + page(*[255] * 255) * 2 + page(255, 45)
+    assert missing(whole) == missing(whole + b"TAG" + bytes(125)) == 0
+    assert [missing(whole[:-cut]) for cut in (1, 300, 400)] == [1, 300, 400 - len(page(255, 45))]
+    assert all(missing(whole[:-cut]) for cut in range(1, len(page(255, 45)) - 4))

@@ -190,3 +190,17 @@ def test_the_hash_in_a_state_is_of_the_names_as_they_are_stored(tmp_path):
     expected = hashlib.blake2b(f"{name}\0{size}\0".encode() + bytes(4), digest_size=16)
     state = labels_of(djs.ImageFolder(tmp_path)).get_state()
     assert (state["version"], state["dataset_contents"]) == (1, expected.hexdigest())
+
+
+def test_the_parts_of_a_dataset_are_not_taken_for_classes_in_silence(tmp_path):
+    make(tmp_path, "train/cat/0.png", "train/dog/1.png", "val/cat/2.png")
+    with pytest.warns(UserWarning, match="look like parts of a dataset"):
+        djs.ImageFolder(tmp_path)
+    assert len(opened_quietly(tmp_path, classes=["train", "val"])) == 3
+
+
+def test_the_warning_shows_a_broken_link_and_not_clutter(tmp_path):
+    make(tmp_path, "a/.DS_Store", "a/0.png", "a/Thumbs.db")
+    (tmp_path / "a/lost.png").symlink_to("gone")
+    with pytest.warns(UserWarning, match="passed over 3 file.*such as 'a/lost.png'$"):
+        djs.ImageFolder(tmp_path)

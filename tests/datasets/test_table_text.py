@@ -175,7 +175,6 @@ def typed(kind):
         ("A,B\nk,v\n1,2\n3,4\n", "line 2.*skip_rows=1", {"skip_rows": 1}, {"v": [2, 4]}),
         ("k;a,v\nb;c,d\n", "line 1.*delimiter=", {"delimiter": ","}, {"v": ["d"]}),
         ("v,v\n1,2\n", "line 1.*'v'.*skip_rows=1", {"skip_rows": 1, "header": False}, {"1": [2]}),
-        ('k,v\n1,"a\n2,b"\n', "line 2.*quote.*types=", typed(str), {"v": ["a\n2,b"]}),
     ],
 )
 def test_an_ambiguous_file_names_the_line_and_the_argument(
@@ -345,3 +344,13 @@ def test_several_text_files_have_one_type_for_each_column(tmp_path):
     data.write(tmp_path / "2.jsonl", b'{"x": "a"}\n')
     with pytest.raises(ValueError, match="2.jsonl, line 1.*0.jsonl, line 1"):
         djs.Table(tmp_path / "*.jsonl")
+
+
+def test_quotes_that_take_in_rows_are_never_silent(read):
+    text = 'k,v\n1,"a\n2,b"\n'
+    with pytest.raises(ValueError, match="line 2.*quote.*types="):
+        read(text)
+    with pytest.warns(UserWarning, match="line 2.*look like rows. They are read as one value"):
+        assert read(text, types={"v": str})["v"] == ["a\n2,b"]
+    with pytest.warns(UserWarning, match="every quote in this file is kept"):
+        assert read(text.replace(",", "\t"), "t.tsv", types={"v": str})["v"] == ['"a', 'b"']

@@ -356,3 +356,15 @@ def test_views_resume_from_every_step_on_other_hardware():
         resumed = djs.load(dataset, sharding=rows_on(2 ** (step % 3)), readers=1 + step, **options)
         resumed.set_state(state)
         assert_same_batches(epochs(resumed, 2 - resumed.epoch), stream[step:])
+
+
+def test_a_state_says_that_removing_a_file_has_drawn_its_split_anew(folder):
+    def train():
+        part = djs.ImageFolder(folder).split([0.8, 0.2])[0]
+        return djs.load(part, lambda sample: {"label": sample["label"]}, batch_size=4)
+
+    state = train().get_state()
+    data.image_path(folder, 5).unlink()
+    with pytest.raises(ValueError, match="drawn anew.*undo that") as caught:
+        train().set_state(state)
+    assert "seek(" not in str(caught.value)

@@ -69,6 +69,14 @@ def test_other_rates_and_stereo_give_the_same_spectrogram():
         np.testing.assert_allclose(found[i]["mel"][2:99, :50], expected[2:99, :50], atol=0.5)
 
 
+def test_a_tone_above_8_khz_does_not_come_back_as_a_lower_one():
+    for tone in 4000, 12000:
+        sound = np.sin(2 * np.pi * tone * np.arange(48000) / 48000)
+        wavfile.write(f"{tone}.wav", 48000, sound.astype(np.float32))
+    found = loaded([("4000.wav", "a"), ("12000.wav", "b")])
+    assert found[1]["mel"][5:95].max() < found[0]["mel"][5:95].max() - 50  # decibels
+
+
 def test_bad_and_overlong_clips_are_masked():
     for name, seconds in ("good", 1), ("long", 31), ("empty", 0):
         wavfile.write(f"{name}.wav", 16000, np.zeros(16000 * seconds, np.int16))

@@ -41,7 +41,7 @@ def runs(tmp_path_factory):
         members = []
         for i, sample in enumerate(djs.ImageFolder(folder)):
             members += [(f"{i}.jpg", bytes(sample["data"])), (f"{i}.cls", b"%d" % sample["label"])]
-        write_tar(home / "0.tar", members[:100])
+        write_tar(home / "0.tar", [("unlabelled.jpg", members[0][1]), *members[:100]])
         write_tar(home / "1.tar", members[100:])
         whole = scripts.run("classification", "{0..1}.tar", "--checkpoints", "whole", *OPTIONS)
     return types.SimpleNamespace(

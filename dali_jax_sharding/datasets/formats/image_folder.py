@@ -19,6 +19,8 @@ from dali_jax_sharding.datasets.storage import Entry, FileStatus, Path, Storage
 IMAGE_ENDINGS = tuple(
     ".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .jp2 .pnm .ppm .pgm .pbm".split()
 )
+_SPLIT_NAMES = set("train training val valid validation dev eval test testing".split())
+_CLUTTER = ("thumbs.db", "desktop.ini")
 
 
 class ImageFolder(LabelledFiles):
@@ -118,6 +120,11 @@ def _doubts_about_labels(scan: "_Scan", classes: Sequence[str], root: str) -> It
             f"the folders {empty[:10]} of {root!r} have no image and take no label, which lowers "
             "the labels of later classes; to fix the labels, list the classes in classes="
         )
+    if len(classes) > 1 and {name.lower() for name in classes} <= _SPLIT_NAMES:
+        yield (
+            f"the classes of {root!r} are {classes}, which look like parts of a dataset; open one "
+            "of those folders, or if they are classes, list them in classes="
+        )
     if all(name.isascii() and name.isdigit() for name in classes):
         numbers = [int(name) for name in classes]
         wrong = [label for label, number in enumerate(numbers) if number != label]
@@ -165,7 +172,8 @@ class _Scan:
                 yield name, status
                 continue
             self._pass_over(name, entry)
-            if not wanted and not hidden and (ending := os.path.splitext(name)[1]):
+            clutter = hidden or entry.name.lower() in _CLUTTER
+            if not wanted and not clutter and (ending := os.path.splitext(name)[1]):
                 self.other_endings[ending.lower()] += 1
 
     def extensions_argument(self) -> str:
@@ -179,4 +187,5 @@ class _Scan:
             self._broken_links.append(entry.path)
             return
         self.passed_over += 1
-        self.example = self.example or name
+        if broken or not self.example:  # a broken link may be a lost image, so it is shown
+            self.example = name

@@ -108,10 +108,13 @@ def _indexable(source: Any) -> Indexable:
             "fn.external_source"
         )
     if isinstance(source, str | bytes | np.ndarray) or not indexed:
+        fix = (
+            "; name an array's field, as in {'x': array}" if isinstance(source, np.ndarray) else ""
+        )
         raise TypeError(
             "dataset must be an ImageFolder, a Manifest, Files, a Table, a WebDataset, TFRecords, "
             "Tokens, a dict of arrays, or have __len__ and a __getitem__ that returns a dict; got "
-            f"{urls.redacted(repr(source)):.80}"
+            f"{urls.redacted(repr(source)):.80}{fix}"
         )
     return source
 

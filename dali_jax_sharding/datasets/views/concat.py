@@ -138,9 +138,11 @@ def _common_fields(fields_of: dict[int, Fields]) -> Fields:
     for i, fields in others:
         paths = [{field.path for field in each.values()} for each in (expected, fields)]
         if paths[0] != paths[1]:
+            only_segments = paths[0] ^ paths[1] == {("segment_ids",), ("positions",)}
             raise ValueError(
                 f"dataset {first} has the fields {list(expected)}, and dataset {i} has "
                 f"{list(fields)}; give them the same fields with map"
+                + (", or give Tokens its eos=" if only_segments else "")
             )
         for name, field in fields.items():
             ours = common[name]

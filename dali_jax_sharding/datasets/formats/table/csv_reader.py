@@ -73,6 +73,7 @@ class _CsvFile:
     def __init__(self, path: str, request: Request) -> None:
         self._path, self._request = path, request
         self._skipped = request.options.skip_rows or 0
+        self._warned_of_quotes = False
         self._finder = request.finder(os.path.dirname(path))
         self._sample = list(itertools.islice(self._lines(), SAMPLE_LINES))
         declared = next(filter(None, map(csv_layout.declared_delimiter, self._sample[:5])), None)
@@ -203,11 +204,21 @@ class _CsvFile:
         plain = [line.split(self.delimiter) for line in lines]
         kinds = {kind_of(row[0].strip()) for row in plain}
         like_rows = {len(row) for row in plain} == {len(cells)} and kinds in ({"number"}, {"file"})
-        if like_rows and not self._request.text:
+        if not like_rows:
+            return
+        doubt = f"a quote in {lines[0].strip()!r:.200} takes in lines that look like rows"
+        if self.delimiter == "\t" or not self._request.text:
             raise _StrayQuote(
                 number,
-                f"a quote in {lines[0].strip()!r:.200} takes in lines that look like rows; close "
-                "it, or if they are one value, give its column the type str in types=",
+                f"{doubt}; close it, or if they are one value, give its column the type str in "
+                "types=",
+            )
+        if not self._warned_of_quotes:  # `types` may have been given for another reason
+            self._warned_of_quotes = True
+            warnings.warn(
+                f"{self._path}, line {number}: {doubt}. They are read as one value; if they are "
+                "rows, close the quote",
+                stacklevel=1,
             )
 
 
