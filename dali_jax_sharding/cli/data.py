@@ -22,7 +22,7 @@ from dali_jax_sharding.datasets.contract import (
     outside_load,
 )
 from dali_jax_sharding.datasets.dataset import Dataset
-from dali_jax_sharding.datasets.formats.image_folder import IMAGE_ENDINGS, ImageFolder
+from dali_jax_sharding.datasets.formats.image_folder import ImageFolder, checked_endings
 from dali_jax_sharding.datasets.remote import urls
 from dali_jax_sharding.datasets.views.view import View
 from dali_jax_sharding.errors import DataError
@@ -156,7 +156,7 @@ def _arguments(options: argparse.Namespace, kind: str) -> dict[str, Any]:
 
 def _links_to_samples(links: list[str], options: argparse.Namespace) -> list[str]:
     """Keeps the broken links that may stand for a sample or a folder, and warns of the others."""
-    endings = tuple("." + one.lstrip("*.").lower() for one in options.extensions or IMAGE_ENDINGS)
+    endings = checked_endings(options.extensions)
     others = {one for one in links if re.search(_ENDING, one) and not one.lower().endswith(endings)}
     if others:
         warnings.warn(

@@ -116,7 +116,7 @@ def _count_decoded(found: Survey, data: Data, outputs: Mapping[str, Any]) -> Non
 
 
 def _empty_sounds(data: Data, outputs: Mapping[str, Any], first_row: int) -> dict[int, str]:
-    """Gives reasons by row. The decoder takes a cut Ogg file for a sound of no length."""
+    """Gives reasons by row. The decoder accepts a sound of no length, and later operators fail."""
     return {
         row: f"field {name!r} holds an empty or truncated sound; replace or remove the file"
         for name, medium in data.media.items()

@@ -85,7 +85,7 @@ def _missing_from_ogg(tail: bytes) -> int:
     if (start := tail.rfind(b"OggS\0")) < 0:
         return 0
     sizes = start + _OGG_HEADER
-    count = sum(tail[sizes - 1 : sizes])
+    count = tail[sizes - 1] if sizes <= len(tail) else 0  # the header itself may be cut
     return max(0, sizes + count + sum(tail[sizes : sizes + count]) - len(tail))
 
 

@@ -14,9 +14,11 @@ import numpy as np
 from dali_jax_sharding.datasets.watch import Watch
 from dali_jax_sharding.errors import StorageError
 
+FILE_READERS = 16
+"""How many files are read at once where each read may wait, as on a network."""
+
 _MOST_OPEN_FILES = 128
 _MOST_GAP_BYTES = 4096  # copying this much costs less than another system call
-_NETWORK_READERS = 16
 _NETWORK_FILE_SYSTEM = re.compile(
     r"nfs|cifs|smb|fuse|virtiofs|9p|lustre|gpfs|ceph|beegfs|weka|panfs"
 )
@@ -74,7 +76,7 @@ class MappedFiles:
         self._paths, self._statuses, self._scattered = paths, statuses, scattered
         # One thread keeps a disk busy, since `read` announces its ranges, and more would only fight
         # over the GIL. On a network, even opening a file waits. A user of `whole` needs no thread.
-        self.readers = _NETWORK_READERS if paths and is_on_a_network(paths[0]) else 1
+        self.readers = FILE_READERS if paths and is_on_a_network(paths[0]) else 1
 
     def _require_unchanged(self, file: int, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != self._statuses[file][:2]:

@@ -10,15 +10,12 @@ from typing import BinaryIO, Protocol
 import numpy as np
 
 from dali_jax_sharding._util import arguments
+from dali_jax_sharding.datasets.ranges import FILE_READERS as FILE_READERS
 from dali_jax_sharding.datasets.ranges import FileStatus as FileStatus
 from dali_jax_sharding.datasets.ranges import MappedFiles, RangeReader, is_on_a_network
 from dali_jax_sharding.datasets.watch import Watch
 
 Path = str | os.PathLike[str]
-
-FILE_READERS = 16
-"""How many files are read at once where each read may wait, as on a network."""
-
 
 FilesRead = tuple[list[np.ndarray | None], dict[int, Exception]]
 """The bytes of some files, and why each bad one could not be read, by its number from 0."""

@@ -66,7 +66,7 @@ class ImageFolder(LabelledFiles):
         if not storage.is_folder(root):
             raise ValueError(f"{root!r} is not a folder; for a list of files use Manifest")
         given = None if classes is None else class_list(classes)
-        endings = IMAGE_ENDINGS if extensions is None else _checked_endings(extensions)
+        endings = checked_endings(extensions)
         listing, scan = Listing(storage, root), _Scan(storage, root, endings, self._broken_links)
         owners: list[str] = []
         with Progress("Listing images") as progress:
@@ -103,7 +103,10 @@ class ImageFolder(LabelledFiles):
         super().__init__(root, listing, [label_of[owner] for owner in owners])
 
 
-def _checked_endings(extensions: Iterable[str]) -> tuple[str, ...]:
+def checked_endings(extensions: Iterable[str] | None) -> tuple[str, ...]:
+    """Turns an `extensions` argument into endings in lower case, each with its dot."""
+    if extensions is None:
+        return IMAGE_ENDINGS
     several = isinstance(extensions, Iterable) and not isinstance(extensions, str)
     listed: list[object] = list(extensions) if several else [extensions]
     endings = [one.lstrip("*.").lower() for one in listed if isinstance(one, str)]
